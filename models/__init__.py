@@ -1,0 +1,1 @@
+"""Torch modules and losses. Members, or dropout masks, are always the first axis."""

@@ -1,0 +1,58 @@
+"""How unlike the training rows an input is. Ordinary rows score up to about 1."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor
+
+
+class TableNovelty(nn.Module):
+    """The largest of three kinds of score, so that one wild input is not diluted by the rest.
+
+    Each number is judged by itself and against what the other inputs imply. The whole row is
+    judged by its distance to the nearest cluster of training rows, which finds gaps.
+    """
+
+    checks: Tensor
+    check_bias: Tensor
+    whitening: Tensor
+    clusters: Tensor
+    cluster_bias: Tensor
+    missing: Tensor | None
+    imputation: Tensor | None
+
+    def __init__(
+        self,
+        checks: Affine,
+        whitening: Tensor,
+        centres: Tensor,
+        floor: float,
+        missing: Tensor | None = None,
+        imputation: Tensor | None = None,
+    ) -> None:
+        """`missing` copies each flag to its number's place, and `imputation` fills that place."""
+        super().__init__()
+        self.register_buffer("checks", checks.weight)
+        self.register_buffer("check_bias", checks.bias)
+        self.register_buffer("whitening", whitening)
+        self.register_buffer("clusters", -2 * whitening @ centres.T)
+        self.register_buffer("cluster_bias", centres.square().sum(1) + floor)
+        self.register_buffer("missing", missing)
+        self.register_buffer("imputation", imputation)
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The row's score [rows], and each number's two scores [rows, 2 x numbers]."""
+        if self.missing is not None and self.imputation is not None:
+            inputs = inputs + (inputs @ self.missing) * (inputs @ self.imputation)
+        white = inputs @ self.whitening
+        nearest = torch.addmm(self.cluster_bias, inputs, self.clusters).amin(1)
+        distance = ((white * white).sum(1) + nearest).abs().sqrt()
+        if not len(self.check_bias):
+            return distance, None
+        by_input = torch.addmm(self.check_bias, inputs, self.checks).abs()
+        return torch.maximum(distance, by_input.amax(1)), by_input

@@ -1,0 +1,45 @@
+"""Regression that knows when to ask a person."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from demur.errors import DemurError
+
+if TYPE_CHECKING:
+    from demur.model import Model, load
+    from demur.predictions import Predictions
+    from demur.scoring import score
+    from demur.training.calibrate import calibrate
+    from demur.training.evaluate import evaluate
+    from demur.training.train import train
+
+__version__ = "0.1.0"
+__all__ = [
+    "DemurError",
+    "Model",
+    "Predictions",
+    "calibrate",
+    "evaluate",
+    "load",
+    "score",
+    "train",
+]
+
+# Imported on first use, so that serving never loads torch and --help stays quick.
+_HOMES = {
+    "Model": "demur.model",
+    "load": "demur.model",
+    "Predictions": "demur.predictions",
+    "score": "demur.scoring",
+    "calibrate": "demur.training.calibrate",
+    "evaluate": "demur.training.evaluate",
+    "train": "demur.training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'demur' has no attribute {name!r}")
+    if _HOMES[name].startswith("demur.training"):
+        importlib.import_module("demur.environment").require_train_extra()
+    return getattr(importlib.import_module(_HOMES[name]), name)

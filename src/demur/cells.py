@@ -1,0 +1,159 @@
+"""What the text in one cell means. Files, Python and HTTP all come here.
+
+Some spellings have two readings: 1,234 by the decimal mark, and 01/02/2024 by the order of
+day and month. `number_readings` and `date_readings` give each reading under the name of its
+convention, and `settle` picks one or refuses.
+"""
+
+import contextlib
+import datetime
+import functools
+import re
+import unicodedata
+from collections.abc import Mapping
+from typing import Literal
+
+import dateutil.parser
+
+from demur.errors import DemurError, quoted
+
+DecimalMark = Literal[".", ","]
+DateOrder = Literal["dmy", "mdy"]
+Readings = Mapping[str, float]
+
+DAY = 86_400.0
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "\\n"}
+)
+LONGEST_VALUE = 64
+
+_WHOLE_NUMBER = re.compile(r"([+-]?)0*(\d+?)(?:[.,]0*)?")
+_CURRENCY = re.compile(r"^([+-]?)[$€£¥₹] ?| ?[$€£¥₹]$")
+_GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{2,3}})*{0}\d{{3}}"
+_NUMBERS = {
+    mark: re.compile(
+        rf"[+-]?(?:\d*|{_GROUPED.format(f'[{group} ]')})(?:[{mark}]\d*)?(?:e[+-]?\d+)?", re.ASCII
+    )
+    for mark, group in ((".", ",'"), (",", ".'"))
+}
+_CLOCK = (
+    r"(?P<hour>\d{1,2})(?:(?::|\.(?=\d\d\.))(?P<minute>\d\d)(?:[:.](?P<second>\d\d(?:[.,]\d+)?))?"
+    r"|(?= ?[ap]m)) ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?(?:(?P<east>[+-]\d\d):?(?P<rest>\d\d)?)?"
+)
+_TIME = re.compile(_CLOCK, re.ASCII)
+_DATE = re.compile(
+    r"(?:[a-z]{3,9},? )??(?P<day>(?P<iso>\d{4}[-/.]\d\d?(?:[-/.]\d\d?)?|(?:19|20)\d{6})"
+    r"|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)"
+    r"|\d\d?(?:st|nd|rd|th|\.)?[- /]?[a-z]{3,9}\.?,?[- /]?(?:\d{4}|\d\d)"
+    r"|[a-z]{3,9}\.? (?:\d\d?(?:st|nd|rd|th)?,? )?\d{4})"
+    rf"(?:(?:t|,? ){_CLOCK})?",
+    re.ASCII,
+)
+
+
+def fold(text: str) -> str:
+    """Text without what does not change its meaning: case, padding, quotes, Unicode form."""
+    plain = unicodedata.normalize("NFKC", text).replace("\0", "").replace("\ufeff", "")
+    return " ".join(plain.casefold().split()).strip('"').strip()
+
+
+def category_key(cell: object) -> str:
+    """One name for a category, so that 7, 7.0 and "007" are the same."""
+    text = fold(str(cell))
+    whole = _WHOLE_NUMBER.fullmatch(text) if len(text) <= LONGEST_VALUE else None
+    return whole[1].strip("+") + whole[2] if whole and not text.endswith(",000") else text
+
+
+def number_readings(text: str) -> Readings:
+    """The value of folded text under each decimal mark with which it is a number."""
+    if len(text) > LONGEST_VALUE:
+        return {}
+    text = text.replace("\N{MINUS SIGN}", "-").replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    divisor = 1
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1]
+    if text.endswith("%"):
+        text, divisor = text[:-1].rstrip(), 100
+    text = _CURRENCY.sub(r"\1", text)
+    readings = {}
+    for mark, pattern in _NUMBERS.items():
+        if pattern.fullmatch(text):
+            digits = re.sub(rf"[^\de+\-{mark}]", "", text).replace(",", ".")
+            with contextlib.suppress(ValueError):
+                readings[mark] = float(digits) / divisor
+    return readings
+
+
+def date_readings(text: str) -> Readings:
+    """Seconds since 1970 in UTC, under each order of day and month with which text is a date."""
+    match = _DATE.fullmatch(text) if len(text) <= LONGEST_VALUE else None
+    clock = _seconds_of_day(match) if match else None
+    if match is None or clock is None:
+        return {}
+    days = _day_readings(match["day"], match["iso"] is not None)
+    return {order: day + clock for order, day in days.items()}
+
+
+def time_readings(text: str) -> Readings:
+    """Seconds since midnight, if text is a time of day."""
+    match = _TIME.fullmatch(text)
+    clock = _seconds_of_day(match) if match else None
+    return {} if clock is None else {"clock": clock % DAY}
+
+
+def settle(readings: Readings, convention: str | None, cell: object, kind: str) -> float:
+    """The one value that a cell can have."""
+    if convention in readings:
+        return readings[convention]
+    values = set(readings.values())
+    if len(values) == 1:
+        return values.pop()
+    if not values:
+        raise DemurError(f"{quoted(cell)} is not a {kind}")
+    if "." in readings:
+        raise DemurError(
+            f"{quoted(cell)} could be {readings['.']:g} or {readings[',']:g}; "
+            "write it without a thousands separator, or for a file give --decimal"
+        )
+    raise DemurError(
+        f"{quoted(cell)} could have the day or the month first; "
+        "write it as YYYY-MM-DD, or for a file give --date-order dmy or mdy"
+    )
+
+
+def date_text(seconds: float) -> str:
+    moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=round(seconds))
+    return moment.isoformat().removesuffix("T00:00:00")
+
+
+@functools.lru_cache(maxsize=16_384)
+def _day_readings(text: str, year_first: bool) -> Readings:
+    epoch = datetime.datetime(1970, 1, 1)
+    numeric = re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.]\d+", text)
+    readings = {}
+    for order in ("dmy", "mdy"):
+        # dateutil swaps day and month when one order is impossible, which would hide evidence.
+        if numeric and int(numeric[2 if order == "dmy" else 1]) > 12:
+            continue
+        with contextlib.suppress(ValueError, OverflowError):
+            day = dateutil.parser.parse(
+                text.replace(".", "-") if year_first else text,
+                default=epoch,
+                dayfirst=not year_first and (order == "dmy" or not numeric),
+                ignoretz=True,
+            )
+            if year_first or numeric or day.strftime("%b").casefold() in text:
+                readings[order] = (day - epoch).total_seconds()
+    return readings
+
+
+def _seconds_of_day(match: re.Match[str]) -> float | None:
+    hour, minute = int(match["hour"] or 0), int(match["minute"] or 0)
+    second = float((match["second"] or "0").replace(",", "."))
+    if hour > (12 if match["half"] else 24) or minute > 59 or second >= 61:
+        return None
+    if match["half"]:
+        hour = hour % 12 + 12 * (match["half"] == "pm")
+    east = match["east"] or "+0"
+    offset = int(east) * 60 + int(east[0] + (match["rest"] or "0"))
+    return (hour * 60 + minute - offset) * 60 + second

@@ -1,0 +1,36 @@
+"""What this machine and this installation provide."""
+
+import functools
+import importlib.metadata
+import importlib.util
+
+from demur.errors import DemurError
+
+TRAIN_EXTRA = ("torch", "onnx", "onnxscript", "scipy", "matplotlib")
+
+
+@functools.cache
+def cpu_limit() -> int:
+    """Cores that this process may use, after its container's quota and its affinity."""
+    import loky
+
+    return int(loky.cpu_count())
+
+
+def require_train_extra() -> None:
+    for module in TRAIN_EXTRA:
+        if importlib.util.find_spec(module) is None:
+            raise DemurError(
+                f"this needs {module}, which is part of the train extra; "
+                'in a clone of demur, run: pip install ".[train]"'
+            )
+
+
+def require_one_onnxruntime() -> None:
+    """The two distributions overwrite each other's files."""
+    names = ("onnxruntime", "onnxruntime-gpu")
+    if all(any(importlib.metadata.distributions(name=name)) for name in names):
+        raise DemurError(
+            "both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other; "
+            "run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )

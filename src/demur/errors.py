@@ -1,0 +1,29 @@
+"""The one exception that demur raises for something a user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DemurError(ValueError):
+    """Says what is wrong, where, and what to do, in one line."""
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """A user's value as it appears in a message: on one line, and short."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def listed(names: Iterable[object], limit: int = 8) -> str:
+    shown = [quoted(name) for name in names]
+    rest = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + rest
+
+
+def suggestion(name: str, choices: Iterable[str]) -> str:
+    """The closest of the choices to a misspelt name, or all of them."""
+    by_case = {choice.casefold(): choice for choice in choices}
+    close = difflib.get_close_matches(name[:200].casefold(), by_case, n=1)
+    if close:
+        return f"did you mean {quoted(by_case[close[0]])}?"
+    return f"choose from {listed(by_case.values())}"

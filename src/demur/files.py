@@ -1,0 +1,55 @@
+"""Output that appears whole or not at all."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from demur.errors import DemurError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_destination(path: PathLike, *inputs: object) -> None:
+    """Refuse a place that cannot be written, or that holds an input, before any work is done."""
+    path = Path(path)
+    if path.is_dir():
+        raise DemurError(f"{path} is a folder; name a file to write")
+    if not path.parent.is_dir():
+        raise DemurError(f"cannot write {path}: there is no folder {path.parent}")
+    if not os.access(path.parent, os.W_OK):
+        raise DemurError(f"cannot write {path}: no permission for the folder {path.parent}")
+    for source in inputs:
+        if isinstance(source, str | os.PathLike) and same_file(path, Path(source)):
+            raise DemurError(f"{path} is also an input; choose another name, so that it is kept")
+
+
+def same_file(first: Path, second: Path) -> bool:
+    if first.exists() and second.exists():
+        return first.samefile(second)
+    return first.resolve() == second.resolve()
+
+
+@contextlib.contextmanager
+def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+    """A file that replaces `path` only if the block succeeds."""
+    if Path(path).exists() and not Path(path).is_file():
+        # A device or a pipe, such as /dev/null, must be written to and never replaced.
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    path = Path(path).resolve()
+    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    try:
+        with partial.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, partial)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,157 @@
+"""The JSON inside a model file: all that is needed, beside the graph, to give an answer."""
+
+import base64
+import json
+import zlib
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from demur.arrays import Codes
+from demur.columns import Column, Record
+from demur.errors import DemurError, quoted
+
+FORMAT = 1
+METADATA_KEY = "demur"
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class Target(Record):
+    """The graph predicts (transform(value) - center) / scale.
+
+    The transform is (value + shift) ** power, where a power of 0 means the logarithm.
+    """
+
+    name: str
+    power: float = 1
+    shift: float = 0
+    center: float
+    scale: PositiveFloat
+    floor: float | None = None
+    cap: float | None = None
+    piled: bool = Field(False, description="Many training values sit on the floor or the cap.")
+    missing: tuple[str, ...] = ()
+
+
+class Split(Record):
+    """Which rows of one table were held out, without holding the rows."""
+
+    digest: str
+    roles: str = Field(description="A byte per row, in the order of the rows' hashes.")
+    by: str | None = None
+    backtest: bool = False
+
+    @staticmethod
+    def pack(array: np.ndarray) -> str:
+        return base64.b64encode(zlib.compress(array.tobytes())).decode()
+
+    @staticmethod
+    def unpack(text: str) -> Codes:
+        return np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
+
+
+class Training(Record):
+    seed: int
+    rows: int
+    fit_rows: int
+    steps: int
+    split: Split
+    fitted_hashes: str = Field(description="The smallest 32-bit hashes of the fitted rows.")
+    repeat_share: float = Field(description="Share of held-out rows equal to a fitted row.")
+
+
+class Calibration(Record):
+    """Turns the graph's spreads into standard deviations and intervals. Lists are per target."""
+
+    level: Share
+    aleatoric_scale: list[PositiveFloat]
+    epistemic_scale: list[PositiveFloat]
+    dof: list[Annotated[float, Field(gt=2)]]
+    quantile: list[float] = Field(description="Half the interval, in total standard deviations.")
+    ellipse_quantile: float | None = Field(None, description="The same, as a Mahalanobis radius.")
+    novelty_ranks: list[float] = Field(min_length=1)
+    rows: int
+    split: Split | None = None
+
+
+class Tolerance(Record):
+    amount: PositiveFloat
+    relative: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.amount * 100:g}%" if self.relative else f"{self.amount:g}"
+
+
+class Policy(Record):
+    """When to defer. Lists are per target."""
+
+    kind: Literal["budget", "tolerance", "thresholds"]
+    max_novelty: float
+    threshold: float | None = Field(None, description="Largest score that is accepted.")
+    review_budget: float | None = None
+    tolerance: list[Tolerance] | None = None
+    risk: Share | None = None
+    weights: list[PositiveFloat] | None = Field(None, description="Of each target in the score.")
+    status: Literal["certified", "backtest", "uncertified"] | None = None
+    limits: dict[str, list[float | None]] = {}
+
+
+class HeldOut(Record):
+    """Scores on rows that neither the weights nor their own calibration had seen."""
+
+    rows: int
+    deferred: float
+    targets: dict[str, dict[str, float | None]]
+
+
+class Manifest(Record):
+    format: int = FORMAT
+    method: str
+    sampling: Literal["single_pass", "mc_dropout"]
+    members: PositiveInt = Field(description="Networks in the ensemble, or dropout masks.")
+    multivariate: bool
+    bytes_per_instance: PositiveInt = Field(description="Of the graph's widest layer.")
+    columns: list[Column] = Field(min_length=1)
+    targets: list[Target] = Field(min_length=1)
+    example: dict[str, float | str | None] = Field(description="A made-up, ordinary instance.")
+    training: Training
+    calibration: Calibration | None = None
+    policy: Policy | None = None
+    held_out: HeldOut | None = None
+
+    @model_validator(mode="after")
+    def _one_value_per_target(self) -> Self:
+        lists: list[list[Any] | None] = []
+        if fitted := self.calibration:
+            lists += [fitted.aleatoric_scale, fitted.epistemic_scale, fitted.dof, fitted.quantile]
+        if self.policy:
+            lists += [self.policy.tolerance, self.policy.weights, *self.policy.limits.values()]
+        if any(values is not None and len(values) != len(self.targets) for values in lists):
+            raise ValueError("the calibration or the policy does not match the targets")
+        return self
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            stored = json.loads(text)
+            if stored["format"] != FORMAT:
+                raise DemurError(
+                    f"it has format {quoted(stored['format'])}, and this demur reads format "
+                    f"{FORMAT}; upgrade demur"
+                )
+            return cls.model_validate(stored)
+        except (ValidationError, json.JSONDecodeError, KeyError, TypeError) as error:
+            raise DemurError("its manifest is damaged; copy or train the model again") from error
+
+    def describe(self) -> dict[str, Any]:
+        """The manifest for people: without row hashes and long tables of numbers."""
+        return self.model_dump(
+            mode="json",
+            exclude={
+                "columns": {"__all__": {"effects"}},
+                "training": {"split": {"roles", "digest"}, "fitted_hashes": True},
+                "calibration": {"split": {"roles", "digest"}, "novelty_ranks": True},
+            },
+        )

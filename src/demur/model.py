@@ -1,0 +1,187 @@
+"""A model file, loaded: the one path from rows to answers."""
+
+import contextlib
+import hashlib
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from demur.answering import Answerer
+from demur.arrays import Singles
+from demur.columns import NumberColumn, Rows
+from demur.devices import Device
+from demur.encode import Encoder
+from demur.errors import DemurError, quoted
+from demur.files import PathLike, atomic_write, check_destination
+from demur.finish import Outputs
+from demur.instances import InstanceReader
+from demur.manifest import Manifest
+from demur.policy import PerTarget, limits_for
+from demur.predictions import Predictions
+from demur.runner import Runner
+
+HEAD_PREFIX = "head_"
+
+
+class Graph:
+    """A model's network without its calibration and policy."""
+
+    def __init__(self, content: bytes, device: Device = "auto") -> None:
+        self.runner = Runner(content)
+        self.version = hashlib.sha256(content).hexdigest()[:8]
+        self.manifest = self.runner.manifest
+        self.encoder = Encoder(self.manifest.columns)
+        if self.runner.input_shape != (self.encoder.width,):
+            raise DemurError("its manifest does not match its graph; copy or train it again")
+        self.runner.move_to(device)
+        self.output_names = [n for n in self.runner.outputs if not n.startswith(HEAD_PREFIX)]
+        self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
+
+    def outputs(self, rows: Rows) -> Outputs:
+        inputs, novel_cells, problems = self.encoder.encode(rows)
+        arrays = zip(self.output_names, self.runner.run(inputs, self.output_names), strict=True)
+        return Outputs(**dict(arrays), novel_cells=novel_cells, problems=problems)
+
+
+class Model:
+    """Get one from `demur.load` or `demur.train`. Threads may share it."""
+
+    def __init__(self, content: bytes, name: str, device: Device = "auto") -> None:
+        self.name = name
+        self.graph = Graph(content, device)
+        self.version = self.graph.version
+        self.manifest: Manifest = self.graph.manifest
+        calibration, policy = self.manifest.calibration, self.manifest.policy
+        if calibration is None or policy is None or policy.status == "uncertified":
+            raise DemurError("its policy was not certified; give it one with `demur calibrate`")
+        self.calibration, self.policy = calibration, policy
+        self.columns = [column.name for column in self.manifest.columns]
+        self.targets = [target.name for target in self.manifest.targets]
+        judged = [self.columns[at] for at in self.graph.encoder.numbers] * 2
+        self._answerer = Answerer(self.manifest.targets, calibration, policy, self.columns, judged)
+        self._reader = InstanceReader(self.manifest.columns, nan_is_missing=True)
+
+    def __repr__(self) -> str:
+        return f"<demur.Model {self.name!r} {self.version}: {self.manifest.method}, {self.device}>"
+
+    @property
+    def device(self) -> str:
+        return self.graph.runner.device
+
+    def save(self, path: PathLike) -> None:
+        check_destination(path)
+        with atomic_write(path) as file:
+            file.write(self.graph.runner.content)
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "version": self.version} | self.manifest.describe()
+
+    def predict(
+        self,
+        rows: Any,
+        *,
+        max_aleatoric: PerTarget | None = None,
+        max_epistemic: PerTarget | None = None,
+        max_uncertainty: PerTarget | None = None,
+        on_invalid: Literal["defer", "error"] = "defer",
+    ) -> Predictions:
+        """Answers for a dict, a list of dicts or lists, an array, or a pandas or Polars frame.
+
+        The three limits can only defer more than the model's own policy does.
+        """
+        if on_invalid not in ("defer", "error"):
+            raise DemurError(f"on_invalid must be 'defer' or 'error', not {quoted(on_invalid)}")
+        limits = limits_for(
+            self.targets,
+            self.graph.parts,
+            max_aleatoric=max_aleatoric,
+            max_epistemic=max_epistemic,
+            max_uncertainty=max_uncertainty,
+        )
+        read = self.read(rows)
+        result = self.answer(read)
+        if on_invalid == "error" and result.details:
+            row = min(result.details)
+            raise DemurError(f"instance {row}: {result.details[row]}")
+        return result.tightened(limits)
+
+    @np.errstate(all="ignore")
+    def answer(self, rows: Rows) -> Predictions:
+        return self._answerer.answer(self.graph.outputs(rows))
+
+    @np.errstate(all="ignore")
+    def head(self, rows: Any) -> dict[str, Singles]:
+        """The head's parameters, such as gamma, nu, alpha and beta, before calibration.
+
+        Each is [rows, members, groups, ...], in the graph's standardised units.
+        """
+        inputs, _, problems = self.graph.encoder.encode(self.read(rows))
+        if problems:
+            raise DemurError(problems[min(problems)].at(f"instance {min(problems)}"))
+        names = [name for name in self.graph.runner.outputs if name.startswith(HEAD_PREFIX)]
+        arrays = zip(names, self.graph.runner.run(inputs, names), strict=True)
+        return {name.removeprefix(HEAD_PREFIX): array.swapaxes(0, 1) for name, array in arrays}
+
+    def read(self, rows: Any) -> Rows:
+        if _is_frame(rows) or _is_columns(rows):
+            from demur.tables.frames import read_frame
+
+            return read_frame(rows, self.manifest.columns)
+        if isinstance(rows, np.ndarray) and rows.ndim in (1, 2):
+            return self._read_array(rows)
+        if isinstance(rows, Mapping):
+            rows = [rows]
+        if not isinstance(rows, list | tuple):
+            raise DemurError(
+                f"cannot predict for {quoted(rows)}; pass dicts, an array of [rows, columns] or "
+                "a frame, or score a file with demur.score"
+            )
+        return self._reader.rows(rows)
+
+    def _read_array(self, array: np.ndarray) -> Rows:
+        width = len(self.columns)
+        if array.ndim == 1:
+            array = array[:, None] if width == 1 else array[None]
+        if array.shape[1] != width:
+            raise DemurError(f"the array has {array.shape[1]} columns, and the model has {width}")
+        numbers = [c for c in self.manifest.columns if isinstance(c, NumberColumn)]
+        if array.dtype.kind not in "fiu" or len(numbers) < width:
+            return self._reader.rows(array.tolist())
+        values = array.astype(np.float64)
+        for at, column in enumerate(numbers):
+            if column.blank_numbers:
+                values[:, at] = column.read_numbers(values[:, at])
+        return Rows(values)
+
+
+def load(path: PathLike, device: Device = "auto") -> Model:
+    """Opens a file that `demur train` wrote. `device` is "auto", "cpu" or "cuda"."""
+    with _loading(path):
+        return Model(Path(path).read_bytes(), Path(path).stem, device)
+
+
+def open_graph(path: PathLike, device: Device) -> Graph:
+    """Opens a model file whether or not its policy was certified."""
+    with _loading(path):
+        return Graph(Path(path).read_bytes(), device)
+
+
+@contextlib.contextmanager
+def _loading(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (DemurError, OSError) as error:
+        raise DemurError(f"cannot load {path}: {getattr(error, 'strerror', error)}") from error
+
+
+def _is_frame(rows: object) -> bool:
+    libraries = [sys.modules.get(name) for name in ("pandas", "polars")]
+    return any(library and isinstance(rows, library.DataFrame) for library in libraries)
+
+
+def _is_columns(rows: object) -> bool:
+    sequences = (list, tuple, np.ndarray)
+    return isinstance(rows, Mapping) and all(isinstance(v, sequences) for v in rows.values())

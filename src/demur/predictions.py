@@ -1,0 +1,157 @@
+"""The answers for a batch of instances."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from demur.arrays import Codes, Flags, Floats
+from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
+
+PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
+COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")
+NUMBERS = (*PER_TARGET, "novelty", *COVARIANCES)
+_REASONS = np.array(REASONS, object)
+
+Value = float | list[float] | None
+
+
+class Answer(msgspec.Struct, omit_defaults=True, gc=False):
+    """One instance's answer. With several targets, the first five are lists."""
+
+    prediction: Value
+    aleatoric: Value
+    epistemic: Value
+    lower: Value
+    upper: Value
+    novelty: float | None
+    defer: bool
+    reason: str | None
+    cause: list[str] | None = None
+    detail: str | None = None
+    aleatoric_covariance: list[list[float]] | None = None
+    epistemic_covariance: list[list[float]] | None = None
+
+
+@dataclass
+class Predictions:
+    """Each field is an array with a row per instance, and a column per target if there are several.
+
+    A part that the method does not estimate is None. An invalid row's numbers are NaN.
+    """
+
+    targets: Sequence[str]
+    prediction: Floats
+    aleatoric: Floats | None
+    epistemic: Floats | None
+    lower: Floats
+    upper: Floats
+    novelty: Floats
+    aleatoric_covariance: Floats | None
+    epistemic_covariance: Floats | None
+    codes: Codes
+    """Positions in `demur.policy.REASONS`."""
+    causes: dict[int, list[str]]
+    details: dict[int, str]
+    certified: bool
+    """The model's certificate covers these decisions."""
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @functools.cached_property
+    def defer(self) -> Flags:
+        return self.codes.astype(bool)
+
+    @functools.cached_property
+    def reason(self) -> NDArray[np.object_]:
+        return _REASONS[self.codes]
+
+    @functools.cached_property
+    def cause(self) -> NDArray[np.object_]:
+        """The columns or targets responsible for a deferral, where some stand out."""
+        return self._scatter(self.causes)
+
+    @functools.cached_property
+    def detail(self) -> NDArray[np.object_]:
+        """What is wrong with an invalid row."""
+        return self._scatter(self.details)
+
+    @functools.cached_property
+    def uncertainty(self) -> Floats:
+        """Total standard deviation."""
+        parts = [part for part in (self.aleatoric, self.epistemic) if part is not None]
+        return np.asarray(np.hypot.reduce(parts))
+
+    def between(self, start: int, stop: int) -> Self:
+        if (start, stop) == (0, len(self)):
+            return self
+        arrays = {name: getattr(self, name) for name in (*NUMBERS, "codes")}
+        rows = range(start, stop)
+        return replace(
+            self,
+            causes={row - start: self.causes[row] for row in rows if row in self.causes},
+            details={row - start: self.details[row] for row in rows if row in self.details},
+            **{name: array[start:stop] for name, array in arrays.items() if array is not None},
+        )
+
+    def tightened(self, limits: Limits) -> Self:
+        """Also defers what passes the limits. That voids the certificate: risk is not monotone."""
+        if not limits:
+            return self
+        over = exceeded(self, limits).reshape(len(self), len(self.targets))
+        newly = over.any(axis=1) & (self.codes == ACCEPTED)
+        causes = self.causes | target_causes(self.targets, over, newly)
+        codes = np.where(newly, UNCERTAIN, self.codes).astype(np.uint8)
+        return replace(self, codes=codes, causes=causes, certified=False)
+
+    def answers(self) -> list[Answer]:
+        nothing = itertools.repeat(None)
+        codes = self.codes.tolist()
+        answers = list(
+            map(
+                Answer,
+                self.prediction.tolist(),
+                nothing if self.aleatoric is None else self.aleatoric.tolist(),
+                nothing if self.epistemic is None else self.epistemic.tolist(),
+                self.lower.tolist(),
+                self.upper.tolist(),
+                self.novelty.tolist(),
+                map(bool, codes),
+                map(REASONS.__getitem__, codes),
+            )
+        )
+        for row, cause in self.causes.items():
+            answers[row].cause = cause
+        for row, detail in self.details.items():
+            answers[row].detail = detail
+        for name in COVARIANCES:
+            if (matrices := getattr(self, name)) is not None:
+                for answer, matrix in zip(answers, matrices.tolist(), strict=True):
+                    setattr(answer, name, matrix)
+        return answers
+
+    def to_dicts(self) -> list[dict[str, Any]]:
+        """The answers as the HTTP API gives them."""
+        return msgspec.json.decode(msgspec.json.encode(self.answers()), type=list[dict[str, Any]])
+
+    def _scatter(self, by_row: dict[int, Any]) -> NDArray[np.object_]:
+        values = np.full(len(self), None, object)
+        for row, value in by_row.items():
+            values[row] = value
+        return values
+
+
+def target_causes(targets: Sequence[str], over: Flags, rows: Flags) -> dict[int, list[str]]:
+    """With several targets: which of them are too uncertain in each of the flagged rows."""
+    if len(targets) == 1:
+        return {}
+    return {
+        row: list(itertools.compress(targets, flags))
+        for row, flags in zip(np.flatnonzero(rows).tolist(), over[rows].tolist(), strict=True)
+    }

@@ -1,0 +1,37 @@
+"""Progress on standard error: a bar in a terminal, and an occasional line in a log."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+Advance = Callable[[float], None]
+LOG_SECONDS = 5
+
+
+def notice(text: str, quiet: bool) -> None:
+    if not quiet:
+        print(text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, quiet: bool) -> Iterator[Advance]:
+    """Yields a function that takes the share done."""
+    if quiet or not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def log(done: float) -> None:
+            nonlocal last
+            if time.monotonic() - last > LOG_SECONDS:
+                last = time.monotonic()
+                notice(f"{title}: {done:.0%}", quiet)
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(title, total=1)
+        yield lambda done: bar.update(task, completed=done)

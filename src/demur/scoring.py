@@ -1,0 +1,140 @@
+"""Scores a table of any size: its rows, in order, with the answers appended."""
+
+import collections
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+
+from demur.cells import fold
+from demur.columns import Rows
+from demur.errors import DemurError, listed
+from demur.files import PathLike, check_destination, same_file
+from demur.model import Model, load
+from demur.policy import REASONS, PerTarget, limits_for
+from demur.predictions import COVARIANCES, PER_TARGET, Predictions
+from demur.progress import progress_bar
+from demur.tables.frames import FrameReader
+from demur.tables.options import ReadOptions
+from demur.tables.source import open_table
+from demur.tables.table import Batch
+from demur.tables.writing import format_of, open_writer
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass
+class Scored:
+    rows: int = 0
+    deferred: collections.Counter[str] = field(default_factory=collections.Counter)
+    """How many rows were deferred for each reason."""
+    first_problem: str | None = None
+
+
+def score(
+    model: Model | PathLike,
+    data: Any,
+    out: PathLike,
+    *,
+    deferred: PathLike | None = None,
+    prefix: str = "",
+    format: str | None = None,
+    max_aleatoric: PerTarget | None = None,
+    max_epistemic: PerTarget | None = None,
+    max_uncertainty: PerTarget | None = None,
+    quiet: bool = True,
+    **reading: Any,
+) -> Scored:
+    """Writes every row of `data` to `out`, or with `deferred`, the deferred rows there instead."""
+    paths = [out] if deferred is None else [out, deferred]
+    if deferred is not None and same_file(Path(out), Path(deferred)):
+        raise DemurError("--out and --deferred name the same file")
+    for path in paths:
+        if path != "-":
+            check_destination(path, data, model)
+    forms = [format_of(path, format) for path in paths]
+    loaded = model if isinstance(model, Model) else load(model)
+    limits = limits_for(
+        loaded.targets,
+        loaded.graph.parts,
+        max_aleatoric=max_aleatoric,
+        max_epistemic=max_epistemic,
+        max_uncertainty=max_uncertainty,
+    )
+    options, summary = ReadOptions(**reading), Scored()
+
+    def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:
+        return item[0], loaded.answer(item[1]).tightened(limits)
+
+    with contextlib.ExitStack() as stack:
+        table = stack.enter_context(open_table(data, options))
+        reader = FrameReader(table, loaded.manifest.columns, options)
+        _refuse_clashes(table.names, _answer_columns(loaded.predict([]), prefix), table.label)
+        writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
+        advance = stack.enter_context(progress_bar("Scoring", quiet))
+        for batch, result in _ahead(answer, ((b, reader.read(b)) for b in table.batches)):
+            frame = batch.frame.hstack(_answer_columns(result, prefix))
+            if deferred is None:
+                writers[0](frame)
+            else:
+                writers[0](frame.filter(~result.defer))
+                writers[1](frame.filter(result.defer))
+            summary.rows += len(result)
+            counts = np.bincount(result.codes, minlength=len(REASONS)).tolist()
+            summary.deferred += {r: n for r, n in zip(REASONS, counts, strict=True) if r}
+            if result.details and summary.first_problem is None:
+                row = min(result.details)
+                summary.first_problem = f"{table.place(batch, row)}: {result.details[row]}"
+            advance(batch.done)
+    return summary
+
+
+def _ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, with the model kept busy on another thread while this one reads and writes."""
+    with ThreadPoolExecutor(1) as pool:
+        pending: collections.deque[Future[Result]] = collections.deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _answer_columns(result: Predictions, prefix: str) -> list[pl.Series]:
+    targets = result.targets
+    numbers: dict[str, Any] = {}
+    for at, target in enumerate(targets):
+        for name in PER_TARGET:
+            values = getattr(result, name)
+            values = np.full(result.prediction.shape, np.nan) if values is None else values
+            several = len(targets) > 1
+            numbers[f"{target}_{name}" if several else name] = values[:, at] if several else values
+    for name in COVARIANCES:
+        if (matrices := getattr(result, name)) is not None:
+            for one, other in zip(*np.triu_indices(len(targets), 1), strict=True):
+                numbers[f"{targets[one]}_{targets[other]}_{name}"] = matrices[:, one, other]
+    numbers["novelty"] = result.novelty
+    causes = {row: ", ".join(names) for row, names in result.causes.items()} | result.details
+    cause = pl.repeat(None, len(result), dtype=pl.String, eager=True).alias("cause")
+    columns = [
+        *(pl.Series(name, values, nan_to_null=True) for name, values in numbers.items()),
+        pl.Series("defer", result.defer),
+        pl.Series("reason", REASONS, pl.String).gather(result.codes),
+        cause.scatter(list(causes), list(causes.values())) if causes else cause,
+    ]
+    return [column.alias(prefix + column.name) for column in columns]
+
+
+def _refuse_clashes(names: list[str], answers: list[pl.Series], label: str) -> None:
+    taken = {fold(column.name) for column in answers}
+    if clashes := [name for name in names if fold(name) in taken]:
+        raise DemurError(
+            f"{label} already has {listed(clashes)}, which the output adds; "
+            "give the new columns a prefix, such as --prefix model_"
+        )

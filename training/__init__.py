@@ -1,0 +1,1 @@
+"""From labelled data to a calibrated model file, and the evidence on how well it does."""

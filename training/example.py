@@ -1,0 +1,61 @@
+"""Makes up an ordinary instance, for the API docs and for load tests."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from demur.arrays import Floats, Singles
+from demur.cells import date_text
+from demur.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows
+from demur.encode import Encoder
+from demur.models.network import Network
+
+CANDIDATES, NEIGHBOURS, SEARCHED = 40, 12, 5_000
+
+
+def ordinary_instance(
+    network: Network, encoder: Encoder, values: Floats, inputs: Singles
+) -> dict[str, float | str | None]:
+    """The least doubtful of some blends of neighbouring rows. Medians alone are often novel."""
+    step = 1 + len(inputs) // SEARCHED
+    values, inputs = values[::step], inputs[::step]
+    blends = []
+    for centre in inputs[:: 1 + len(inputs) // CANDIDATES]:
+        near = values[np.argsort(np.square(inputs - centre).sum(axis=1))[:NEIGHBOURS]]
+        blends.append([_blend(column, near[:, at]) for at, column in enumerate(encoder.columns)])
+    encoded, novel_cells, _ = encoder.encode(Rows(np.array(blends)))
+    with torch.no_grad():
+        outputs = network(torch.from_numpy(encoded))
+    variance = sum(
+        outputs[part].flatten(1).sum(1) for part in ("aleatoric", "epistemic") if part in outputs
+    )
+    doubt = torch.stack([torch.as_tensor(variance), outputs["novelty"]]).argsort().argsort().amax(0)
+    ranks = doubt.numpy() + (0 if novel_cells is None else len(blends) * novel_cells.any(axis=1))
+    return _as_instance(encoder.columns, blends[int(ranks.argmin())])
+
+
+def _blend(column: Column, values: Floats) -> float:
+    present = values[~np.isnan(values)]
+    if not len(present):
+        return np.nan
+    distinct, counts = np.unique(present, return_counts=True)
+    if not isinstance(column, NumberColumn) or len(distinct) <= 3:
+        return float(distinct[counts.argmax()])
+    digits = 0 if not (present % 1).any() else 2 - int(np.log10(np.ptp(present)))
+    return round(float(present.mean()), digits)
+
+
+def _as_instance(columns: Sequence[Column], values: list[float]) -> dict[str, float | str | None]:
+    def cell(column: Column, value: float) -> float | str | None:
+        if np.isnan(value):
+            return None
+        if isinstance(column, NumberColumn):
+            return value
+        if isinstance(column, CategoryColumn):
+            return (*column.levels, "other")[int(value)]
+        if isinstance(column, DateColumn):
+            return date_text(value)
+        return date_text(value).partition("T")[2] or "00:00:00"
+
+    return {c.name: cell(c, value) for c, value in zip(columns, values, strict=True)}

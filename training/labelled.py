@@ -1,0 +1,184 @@
+"""Reads a table with targets: for a new model, or in the terms of an existing one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from demur.arrays import Floats, Indices
+from demur.cells import fold
+from demur.columns import CategoryColumn, Column, DateColumn, NumberColumn, Problem
+from demur.encode import LARGEST_VALUE
+from demur.errors import DemurError, listed, quoted
+from demur.manifest import Manifest
+from demur.tables.frames import FrameReader
+from demur.tables.options import ReadOptions
+from demur.tables.source import open_table
+from demur.tables.table import Batch, Table
+from demur.training import kinds
+from demur.training.splitting import Groups
+
+Say = Callable[[str], None]
+_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
+
+
+@dataclass
+class Labelled:
+    label: str
+    columns: list[Column]
+    values: Floats
+    target_names: list[str]
+    targets: Floats
+    """[rows, targets], with NaN where a row lacks one."""
+    numbers: Indices
+    groups: Groups | None = None
+
+
+class _Loaded:
+    """A whole table in memory, read strictly: any unreadable cell is an error."""
+
+    def __init__(self, data: Any, options: ReadOptions, say: Say) -> None:
+        with open_table(data, options) as self.table:
+            self.batch = self.table.whole()
+        self.options, self.say = options, say
+        if self.batch.broken:
+            row = min(self.batch.broken)
+            raise DemurError(f"{self.table.place(self.batch, row)}: {self.batch.broken[row]}")
+        if not len(self.batch.frame):
+            raise DemurError(f"{self.table.label} has no rows")
+        if _ends_with_totals(self.batch.frame):
+            say(f"Skipped row {self.batch.numbers[-1]}, which holds totals.")
+            self.batch = Batch(self.batch.frame.head(-1), self.batch.numbers[:-1])
+
+    def read(self, columns: Sequence[Column], hint: str = "") -> tuple[Floats, list[Column]]:
+        reader = FrameReader(self.table, columns, self.options)
+        rows = reader.read(self.batch)
+        for row, at in np.argwhere(np.abs(rows.values) > LARGEST_VALUE)[:1].tolist():
+            message = f"{rows.values[row, at]:g} is too large a number"
+            rows.problems.setdefault(row, Problem(columns[at].name, message))
+        if rows.problems:
+            row, problem = min(rows.problems.items())
+            advice = "" if "; " in problem.message else f"; correct it, or use --missing{hint}"
+            raise DemurError(problem.at(self.table.place(self.batch, row)) + advice)
+        orders = map(reader.conventions.order_used, reader.names)
+        return rows.values, [
+            c.model_copy(update={"order": order}) if isinstance(c, DateColumn) else c
+            for c, order in zip(columns, orders, strict=True)
+        ]
+
+    def labelled_rows(self, targets: Floats) -> np.ndarray:
+        keep = ~np.isnan(targets).all(axis=1)
+        if not keep.any():
+            raise DemurError(f"{self.table.label}: no row has a target value")
+        if not keep.all():
+            self.say(f"Skipped {np.count_nonzero(~keep):,} rows without a target.")
+        return np.asarray(keep)
+
+    def groups(self, name: str | None, keep: np.ndarray, option: str) -> Groups | None:
+        found = kinds.find_columns([name] if name else None, self.table.names, option)
+        if not found:
+            return None
+        series, markers = self.batch.frame[found[0]], self.options.markers
+        column: Column = DateColumn(name=series.name.strip(), missing=markers)
+        levels = None
+        if kinds.kind_of(series, markers) != "date":
+            levels = kinds.common_levels(series, markers, fewest=1)
+            column = CategoryColumn(name=column.name, missing=markers, levels=levels)
+        return Groups(column.name, self.read([column])[0][keep, 0], levels)
+
+
+def read_for_training(
+    data: Any, asked: kinds.ColumnOptions, options: ReadOptions, say: Say
+) -> Labelled:
+    loaded = _Loaded(data, options, say)
+    table, frame, markers = loaded.table, loaded.batch.frame, options.markers
+    targets, ignored, categorical, numeric, split_by = _roles(table, asked, say)
+    kind = {
+        name: "category" if name in categorical else kinds.kind_of(frame[name], markers)
+        for name in table.names
+        if name not in ignored
+    } | dict.fromkeys(numeric, "number")
+    for name in targets:
+        if kind[name] not in ("number", "empty"):
+            raise DemurError(
+                f"the target {quoted(name)} does not hold numbers, and demur predicts numbers; "
+                "name a numeric column with --target"
+            )
+    inputs = [name for name in kind if name not in targets]
+    inputs = [name for name in inputs if name not in split_by or kind[name] == "date"]
+    drafts = [kinds.draft_column(frame[name], kind[name], markers) for name in targets + inputs]
+    values, drafts = loaded.read(drafts, ", --categorical or --ignore")
+    keep = loaded.labelled_rows(values[:, : len(targets)])
+
+    used = []
+    for at, name in enumerate(inputs, len(targets)):
+        why = kinds.why_useless(drafts[at], values[keep, at])
+        only_number = len(inputs) == 1 and kind[name] == "number"
+        if why is None or (why != "it is empty" and (name in numeric or only_number)):
+            used.append(at)
+        else:
+            say(f"Left out {quoted(name.strip())}: {why}.")
+    if not used:
+        raise DemurError(f"{table.label} has no column to predict {listed(targets)} from")
+    return Labelled(
+        table.label,
+        [drafts[at] for at in used],
+        values[np.ix_(keep, used)],
+        [name.strip() for name in targets],
+        values[keep, : len(targets)],
+        loaded.batch.numbers[keep],
+        loaded.groups(asked.split_by, keep, "--split-by"),
+    )
+
+
+def read_for_model(
+    data: Any,
+    manifest: Manifest,
+    options: ReadOptions,
+    say: Say,
+    group_by: tuple[str | None, str] = (None, ""),
+) -> Labelled:
+    """`group_by` is a column's name, and the option that asked for it."""
+    loaded = _Loaded(data, options, say)
+    targets = [NumberColumn(name=t.name, missing=t.missing) for t in manifest.targets]
+    values, _ = loaded.read([*targets, *manifest.columns])
+    keep = loaded.labelled_rows(values[:, : len(targets)])
+    return Labelled(
+        loaded.table.label,
+        list(manifest.columns),
+        values[keep, len(targets) :],
+        [target.name for target in targets],
+        values[keep, : len(targets)],
+        loaded.batch.numbers[keep],
+        loaded.groups(group_by[0], keep, group_by[1]),
+    )
+
+
+def _roles(table: Table, asked: kinds.ColumnOptions, say: Say) -> list[list[str]]:
+    """The columns that are targets, ignored, categorical, numeric and split by."""
+    roles = {
+        option: kinds.find_columns(getattr(asked, option), table.names, f"--{option}")
+        for option in ("target", "ignore", "categorical", "numeric")
+    }
+    roles["split-by"] = kinds.find_columns(asked.split_by, table.names, "--split-by")
+    if len(roles["split-by"]) > 1:
+        raise DemurError("--split-by takes one column")
+    if not roles["target"]:
+        roles["target"] = [name for name in table.names if name not in roles["ignore"]][-1:]
+        if not roles["target"]:
+            raise DemurError("--ignore leaves no column")
+        say(f"Predicting the last column, {listed(roles['target'])}; --target names another.")
+    clashes = [("target", other) for other in ("ignore", "categorical", "split-by")]
+    for one, other in (*clashes, ("categorical", "numeric"), ("ignore", "numeric")):
+        if both := [name for name in roles[one] if name in roles[other]]:
+            raise DemurError(f"{listed(both)} is given to both --{one} and --{other}")
+    return list(roles.values())
+
+
+def _ends_with_totals(frame: pl.DataFrame) -> bool:
+    return any(
+        isinstance(cell, str) and fold(cell).rstrip(":") in _TOTALS and (column == cell).sum() == 1
+        for column, cell in zip(frame, frame.row(-1), strict=True)
+    )

@@ -1,0 +1,10 @@
+"""Puts a manifest into an ONNX file."""
+
+import onnx
+
+from demur.manifest import METADATA_KEY, Manifest
+
+
+def with_manifest(model: onnx.ModelProto, manifest: Manifest) -> bytes:
+    onnx.helper.set_model_props(model, {METADATA_KEY: manifest.model_dump_json()})
+    return bytes(model.SerializeToString(deterministic=True))

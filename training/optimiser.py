@@ -1,0 +1,39 @@
+"""Muon for weights that have an axis of members. torch's own takes single matrices only."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.95
+# The Newton-Schulz polynomial of Jordan et al., and the factor that matches AdamW's step size.
+LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
+ITERATIONS = 4
+STEP_SIZE = 0.2
+
+
+class MemberMuon:
+    def __init__(self, weights: Iterable[Tensor], weight_decay: float) -> None:
+        self._momenta = [(weight, torch.zeros_like(weight)) for weight in weights]
+        self._weight_decay = weight_decay
+
+    @torch.no_grad()
+    def step(self, rate: float) -> None:
+        for weight, momentum in self._momenta:
+            if weight.grad is not None:
+                momentum.lerp_(weight.grad, 1 - MOMENTUM)
+                update = orthogonalised(weight.grad.lerp(momentum, MOMENTUM))
+                size = rate * STEP_SIZE * max(weight.shape[1:]) ** 0.5
+                weight.mul_(1 - rate * self._weight_decay).add_(update, alpha=-size)
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """Each of [members, rows, columns] with its singular values brought near 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT if tall else matrices
+    wide = wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(ITERATIONS):
+        square = wide @ wide.mT
+        polynomial = torch.baddbmm(square, square, square, beta=CUBIC, alpha=QUINTIC)
+        wide = torch.baddbmm(wide, polynomial, wide, beta=LINEAR)
+    return wide.mT if tall else wide
