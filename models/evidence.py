@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from demur.models.heads import Shape, mean_variance
+from demur.models.losses import student_nll, whiten
 
 # Epistemic standard deviation, in typical errors, per unit of novelty score above 1.
 DOUBT_PER_NOVELTY = 3.0
+FLOOR_SHARES = [10 ** (-step / 8) for step in range(33)]
+FLOOR_DOF = 4.0
 
 
 class Evidence(nn.Module):
@@ -20,15 +23,35 @@ class Evidence(nn.Module):
 
     roots: Tensor
     doubt: Tensor
+    floor: Tensor
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
-        members, features, groups, _ = shape
+        members, features, groups, dims = shape
         self.register_buffer("roots", torch.zeros(members, features, groups * features))
+        self.register_buffer("floor", torch.zeros(groups, dims, dims))
         self.register_buffer("doubt", torch.zeros(groups))
 
-    def measure(self, batches: Iterable[tuple[Tensor, Tensor]], typical_error: Tensor) -> None:
+    def learn_from_left_out(self, errors: Tensor, noise: Tensor, counted: Tensor) -> None:
+        """Sets `doubt`, and the noise `floor` that a network misses where it memorised rows.
+
+        `errors` and `counted` are [members, rows, groups, n], and `noise` has another n.
+        """
+        count = counted.sum((0, 1)).clamp(min=1)
+        typical = (errors.square() * counted).sum((0, 1)) / count
+        self.doubt.copy_(DOUBT_PER_NOVELTY**2 * typical.mean(-1))
+
+        def misfit(share: float) -> Tensor:
+            width = (noise.diagonal(0, -2, -1) + share * typical).sqrt()[..., None, None]
+            white = whiten(errors[..., None], width, counted[..., None])
+            return student_nll(white, torch.full_like(errors, FLOOR_DOF)).sum((0, 1))
+
+        best = torch.stack([misfit(share) for share in FLOOR_SHARES]).argmin(0)
+        # About half is one member's own wobble, which the members' spread already counts.
+        self.floor.copy_(torch.diag_embed(typical.new_tensor(FLOOR_SHARES)[best] * typical / 2))
+
+    def measure(self, batches: Iterable[tuple[Tensor, Tensor]]) -> None:
         """Batches hold features [members, rows, features] and precisions [members, rows, groups].
 
         A precision is one over the noise variance, or zero for a row that a member did not fit.
@@ -44,12 +67,11 @@ class Evidence(nn.Module):
         factor = torch.linalg.cholesky(precision)
         roots = torch.linalg.solve_triangular(factor, identity, upper=False).mT
         self.roots.copy_(roots.transpose(1, 2).flatten(2))
-        self.doubt.copy_((DOUBT_PER_NOVELTY * typical_error).square())
 
     def forward(self, features: Tensor, novelty: Tensor, noise: Tensor) -> Tensor:
         """Epistemic covariance [rows, groups, n, n], in the shape of the noise's."""
         _, width, groups, dims = self.shape
-        projected = (features @ self.roots).unflatten(-1, (groups, width))
+        projected = torch.unflatten(features @ self.roots, -1, (groups, width))
         excess = (novelty[:, None] - 1).relu()
         variance = (projected * projected).sum(-1).mean(0) + excess * excess * self.doubt
         if dims == 1:

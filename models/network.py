@@ -37,7 +37,8 @@ class Network(nn.Module):
         if len(locations) > 1:
             apart = locations - location
             doubts.append(_average(apart[..., :, None] * apart[..., None, :]))
-        if self.evidence is not None:
+        if self.evidence is not None and aleatoric is not None:
+            aleatoric = aleatoric + self.evidence.floor
             doubts.append(self.evidence(features, novelty, aleatoric))
         outputs = {
             "location": location.flatten(1),

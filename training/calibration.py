@@ -64,7 +64,8 @@ def fit_calibration(
         if strict and certify.sum() < rows_for_level(level):
             raise DemurError(
                 f"{certify.sum()} held-out rows have a value for {quoted(target.name)}, and "
-                f"{level * 100:g}% intervals take {rows_for_level(level)}; add rows or lower --level"
+                f"{level * 100:g}% intervals take {rows_for_level(level)}; "
+                "add rows, or lower --level"
             )
         least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF
         tuned.append(_fit_spread(errors[tune], own[:, tune], least_dof))
@@ -85,10 +86,10 @@ def fit_calibration(
 
     calibration = record(final)
     radii = ellipse_radii(outputs, residual, calibration)
-    if radii is not None and (radii := radii[(roles >= CERTIFY) & ~np.isnan(radii)]).size:
-        if len(radii) >= rows_for_level(level) or not strict:
-            ellipse = {"ellipse_quantile": conformal_quantile(radii, level)}
-            calibration = calibration.model_copy(update=ellipse)
+    radii = np.zeros(0) if radii is None else radii[(roles >= CERTIFY) & ~np.isnan(radii)]
+    if len(radii) >= (rows_for_level(level) if strict else 1):
+        ellipse = {"ellipse_quantile": conformal_quantile(radii, level)}
+        calibration = calibration.model_copy(update=ellipse)
     return Calibrated(calibration, record(tuned))
 
 

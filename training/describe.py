@@ -18,9 +18,9 @@ def describe(draft: Column, values: Floats, fit: Flags, target_ranks: Floats) ->
     """A category's `values` are renumbered in place, to match the column that is returned."""
     present = values[fit & ~np.isnan(values)]
     # A handful of rows cannot teach what a missing value means, so it stays novel.
-    fields = {"optional": np.count_nonzero(fit) - len(present) >= FEWEST_OF_A_LEVEL}
+    optional = int(fit.sum()) - len(present) >= FEWEST_OF_A_LEVEL
     if isinstance(draft, CategoryColumn):
-        return _category(draft, values, fit, target_ranks, fields["optional"])
+        return _category(draft, values, fit, target_ranks, optional)
     present = present if len(present) else np.zeros(1)
     numbers: dict[str, object] = {"low": present.min(), "high": present.max()}
     if isinstance(draft, NumberColumn):
@@ -29,7 +29,7 @@ def describe(draft: Column, values: Floats, fit: Flags, target_ranks: Floats) ->
         first, last = np.nanmin(values), np.nanmax(values)
         numbers |= {"earliest": 2 * first - last, "latest": 2 * last - first}
         numbers["cycles"] = _cycles(present)
-    return type(draft)(**draft.model_dump() | fields | numbers)
+    return draft.model_validate(draft.model_dump() | numbers | {"optional": optional})
 
 
 def trimmed(values: Floats) -> Floats:

@@ -46,6 +46,7 @@ def evaluate(
     judged, basis = _judge_table(loaded, table)
     level = loaded.calibration.level
     figures = {"model": loaded.name, "version": loaded.version, "level": level, "basis": basis}
+    figures["targets"] = loaded.targets
     figures |= _figures(judged, level)
     curves = {name: scores.cut_off(lines) for name, lines in scores.by_target(judged).items()}
     figures["cut_off"] = _unless_single(curves)

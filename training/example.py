@@ -1,13 +1,10 @@
 """Makes up an ordinary instance, for the API docs and for load tests."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 
 from demur.arrays import Floats, Singles
-from demur.cells import date_text
-from demur.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows
+from demur.columns import Column, NumberColumn, Rows, as_instance
 from demur.encode import Encoder
 from demur.models.network import Network
 
@@ -32,7 +29,7 @@ def ordinary_instance(
     )
     doubt = torch.stack([torch.as_tensor(variance), outputs["novelty"]]).argsort().argsort().amax(0)
     ranks = doubt.numpy() + (0 if novel_cells is None else len(blends) * novel_cells.any(axis=1))
-    return _as_instance(encoder.columns, blends[int(ranks.argmin())])
+    return as_instance(encoder.columns, blends[int(ranks.argmin())])
 
 
 def _blend(column: Column, values: Floats) -> float:
@@ -44,18 +41,3 @@ def _blend(column: Column, values: Floats) -> float:
         return float(distinct[counts.argmax()])
     digits = 0 if not (present % 1).any() else 2 - int(np.log10(np.ptp(present)))
     return round(float(present.mean()), digits)
-
-
-def _as_instance(columns: Sequence[Column], values: list[float]) -> dict[str, float | str | None]:
-    def cell(column: Column, value: float) -> float | str | None:
-        if np.isnan(value):
-            return None
-        if isinstance(column, NumberColumn):
-            return value
-        if isinstance(column, CategoryColumn):
-            return (*column.levels, "other")[int(value)]
-        if isinstance(column, DateColumn):
-            return date_text(value)
-        return date_text(value).partition("T")[2] or "00:00:00"
-
-    return {c.name: cell(c, value) for c, value in zip(columns, values, strict=True)}

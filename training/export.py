@@ -41,7 +41,9 @@ def export(network: Network, examples: Singles) -> onnx.ModelProto:
     session = devices.cpu_session(model.SerializeToString())
     actual = session.run(list(expected), {"inputs": examples})
     try:
-        devices.check_parity(list(expected), [t.numpy() for t in expected.values()], actual, "torch's")
+        devices.check_parity(
+            list(expected), [t.numpy() for t in expected.values()], actual, "torch's"
+        )
     except DemurError as error:
         raise DemurError(f"the exported model is faulty, so it was not saved: {error}") from error
     return model

@@ -53,7 +53,8 @@ def fit(
     muon = MemberMuon(matrices, schedule.weight_decay)
     adam = torch.optim.Adam(rest, betas=(0.9, 0.99), fused=True)
     average = copy.deepcopy(network).eval().requires_grad_(False)
-    weights, averages = list(named.values()), list(average.parameters())
+    weights: list[Tensor] = list(named.values())
+    averages: list[Tensor] = list(average.parameters())
     best, kept, kept_step, checks = math.inf, None, 0, 0
     started = time.monotonic()
 

@@ -15,7 +15,9 @@ from demur.errors import DemurError, quoted, suggestion
 FEWEST_OF_A_LEVEL = 5
 """A rarer category is pooled, and the model file never names it."""
 _SAMPLE = 400
-_ID_NAME = re.compile(r"(?:.*[ _.-])?(?:id|key|index|idx|row|no|nr|#)|unnamed.*|(?-i:.*[a-z]I[dD])", re.I)
+_ID_NAME = re.compile(
+    r"(?:.*[ _.-])?(?:id|key|index|idx|row|no|nr|#)|unnamed.*|(?-i:.*[a-z]I[dD])", re.I
+)
 
 Names = str | Sequence[str]
 

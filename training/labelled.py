@@ -125,7 +125,7 @@ def read_for_training(
     return Labelled(
         table.label,
         [drafts[at] for at in used],
-        values[np.ix_(keep, used)],
+        values[np.ix_(keep, np.array(used))],
         [name.strip() for name in targets],
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],

@@ -158,7 +158,9 @@ def _between(name: str, value: object, low: float, high: float, zero: bool = Fal
     number = float(value) if isinstance(value, numbers.Real) else math.nan
     if value is not None and not (low < number < high or (zero and number == 0)):
         upper = f" and below {high:g}" if high < math.inf else ""
-        raise DemurError(f"--{name} must be {'at least' if zero else 'above'} 0{upper}, not {value}")
+        raise DemurError(
+            f"--{name} must be {'at least' if zero else 'above'} 0{upper}, not {value}"
+        )
 
 
 def _one_of(name: str, value: object, choices: Sequence[object]) -> None:

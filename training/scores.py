@@ -100,7 +100,7 @@ def auroc(ordinary: Floats, unusual: Floats) -> float:
 
 def entropy(spread: Floats) -> Floats:
     """Of a Gaussian with this standard deviation, in nats."""
-    return np.log(np.maximum(spread, 1e-300)) + np.log(2 * np.pi * np.e) / 2
+    return np.log(np.maximum(spread, 1e-300) * math.sqrt(2 * math.pi * math.e))
 
 
 def _mean(values: np.ndarray) -> float | None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from demur.training.fit import Batch, Schedule, fit
 from demur.training.options import DEFAULT_DROPOUT, DEFAULT_SAMPLES, FitOptions
 
 LARGEST_FOLD = 2_500
-ROWS_AT_ONCE = 4_096
+ROWS_AT_ONCE = 512
 # In standard deviations. Caps what one wrong label adds to a measure of error.
 LARGEST_ERROR = 10.0
 # A t treats a minority as outliers, so where many rows share one value its tail is held light.
@@ -36,7 +37,7 @@ class Size:
 
 def size_for(rows: int, options: FitOptions) -> Size:
     """Larger tables get a wider network and a longer fit, though less than in proportion."""
-    width = 128 if rows > 30_000 or METHODS[options.method].dropout else 64
+    width = 128 if rows > 30_000 or METHODS[options.method].dropout else 48
     batch = min(rows, 128 if rows < 4_000 else 256 if rows < 200_000 else 512)
     steps = int(np.clip(30 * math.sqrt(rows), 1_200, 15_000))
     if options.epochs:
@@ -89,11 +90,7 @@ class TableFit:
         step = fit(
             network, self._batches(), schedule, self._error, lambda: trunk.roughness(rows), advance
         )
-        if network.evidence is not None:
-            with torch.no_grad():
-                errors, counted = self._left_out_errors(network)
-                typical = errors.square().sum((0, 1, 3)) / counted.sum((0, 1, 3)).clamp(min=1)
-                network.evidence.measure(self._precisions(network), typical.sqrt())
+        self._measure_evidence(network)
         return network.cpu(), step
 
     def _head(self, shape: heads.Shape) -> heads.Head:
@@ -120,26 +117,41 @@ class TableFit:
     def _batches(self) -> Iterator[Batch]:
         count, size = len(self.inputs), self.size.batch
         while True:
-            for rows in torch.randperm(count)[: count // size * size].to(self.device).split(size):
+            for rows in (
+                torch.randperm(count)[: count // size * size].to(self.device).view(-1, size)
+            ):
                 yield Batch(self.inputs[rows], self.targets[rows], self._mask(rows))
 
-    def _left_out_errors(self, network: Network) -> tuple[Tensor, Tensor]:
-        """Each member's errors on the rows that it left out, and which entries those are."""
-        counted = self._mask(self.left_out, fitted=False)
-        parts = self.inputs[self.left_out].split(ROWS_AT_ONCE // 8)
-        location = torch.cat([network.distribution(part)["gamma"] for part in parts], dim=1)
-        if len(location) != len(counted):
+    def _left_out(self, network: Network) -> tuple[Tensor, heads.Parameters, Tensor]:
+        """Each member's errors and parameters, and which entries are on rows that it left out."""
+        inputs = torch.split(self.inputs[self.left_out], ROWS_AT_ONCE)
+        parts = [network.distribution(part) for part in inputs]
+        parameters = {name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]}
+        location = parameters["gamma"]
+        if len(location) != self.size.members:
             location = location.mean(0, keepdim=True)
         errors = (location - self.targets[self.left_out]).abs().clamp(max=LARGEST_ERROR)
-        return errors * counted, counted
+        return errors, parameters, self._mask(self.left_out, fitted=False)
 
     def _error(self, network: Network) -> float:
-        errors, counted = self._left_out_errors(network)
-        return float(errors.sum() / counted.sum().clamp(min=1))
+        errors, _, counted = self._left_out(network)
+        return float((errors * counted).sum() / counted.sum().clamp(min=1))
 
-    def _precisions(self, network: Network) -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in torch.arange(len(self.inputs), device=self.device).split(ROWS_AT_ONCE):
+    @torch.no_grad()
+    def _measure_evidence(self, network: Network) -> None:
+        evidence = network.evidence
+        if evidence is None:
+            return
+
+        def noise(parameters: heads.Parameters) -> Tensor:
+            return cast(Tensor, network.head.spreads(parameters).aleatoric)
+
+        def precisions(rows: Tensor) -> tuple[Tensor, Tensor]:
             features = network.trunk(self.inputs[rows])
-            noise = network.head.spreads(network.head(features)).aleatoric
-            if noise is not None:
-                yield features, self._mask(rows).any(-1) / heads.mean_variance(noise)
+            variance = heads.mean_variance(noise(network.head(features)) + evidence.floor)
+            return features, self._mask(rows).any(-1) / variance
+
+        errors, parameters, counted = self._left_out(network)
+        evidence.learn_from_left_out(errors, noise(parameters), counted)
+        every_row = torch.arange(len(self.inputs), device=self.device)
+        evidence.measure(map(precisions, torch.split(every_row, ROWS_AT_ONCE)))

@@ -52,7 +52,7 @@ def fit_policy(
     decider, estimate = Decider(policy), Finisher(targets, final).estimate(outputs)
     by_target, dof = decider.scores(estimate), np.array(tuned.dof)
     scores = np.where(estimate.novelty > MAX_NOVELTY, np.inf, by_target.max(axis=1))
-    hits = 1 - 2 * stats.t.sf(np.sqrt(dof / (dof - 2)) / by_target, dof)
+    hits = 1 - 2 * np.asarray(stats.t.sf(np.sqrt(dof / (dof - 2)) / by_target, dof))
     errors = np.abs(estimate.prediction - truth)
     excess = np.where(errors > 0, errors / decider.allowed_error(truth), errors).max(axis=1)
     tune, trials = roles == TUNE, (roles == TRIAL) & ~np.isnan(excess)
@@ -91,7 +91,9 @@ def _refusal(policy: Policy, risk: float, attempt: Attempt, excess: Floats) -> s
     allowed = int(stats.binom.ppf(0.05, attempt.accepted, risk)) - 1
     factor = float(np.sort(excess)[::-1][max(allowed, 0)]) * 1.05
     if np.isfinite(factor):
-        wider = [t.model_copy(update={"amount": float(f"{t.amount * factor:.2g}")}) for t in tolerance]
+        wider = [
+            t.model_copy(update={"amount": float(f"{t.amount * factor:.2g}")}) for t in tolerance
+        ]
         supported.append(f"a tolerance of {', '.join(map(str, wider))}")
     return (
         f"{asked}: {attempt.missed} of the {attempt.accepted} most certain held-out rows missed it"

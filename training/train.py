@@ -63,9 +63,15 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
     level = policy.level or DEFAULT_LEVEL
     roles = splitting.split_for_training(count, level, certifying, table.groups, rng)
     fit = roles == splitting.FIT
-    unit, values, truth = splitting.units(count, table.groups)[fit], table.values, table.targets[fit]
+    unit, values, truth = (
+        splitting.units(count, table.groups)[fit],
+        table.values,
+        table.targets[fit],
+    )
     ranks = describe.normal_ranks(table.targets, fit)
-    columns = [describe.describe(c, values[:, at], fit, ranks) for at, c in enumerate(table.columns)]
+    columns = [
+        describe.describe(c, values[:, at], fit, ranks) for at, c in enumerate(table.columns)
+    ]
     notice("\n".join(column_lines(columns)), quiet)
     candidates = [
         transform.candidates(name, truth[:, at], fitting.transform, reading.markers)

@@ -103,7 +103,7 @@ def time_readings(text: str) -> Readings:
 
 def settle(readings: Readings, convention: str | None, cell: object, kind: str) -> float:
     """The one value that a cell can have."""
-    if convention in readings:
+    if convention is not None and convention in readings:
         return readings[convention]
     values = set(readings.values())
     if len(values) == 1:

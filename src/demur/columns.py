@@ -27,8 +27,10 @@ class Record(BaseModel):
 
 class BaseColumn(Record):
     name: str
-    optional: bool = Field(False, description="Training had missing values here.")
-    missing: tuple[str, ...] = Field((), description="Further spellings of a missing value.")
+    optional: bool = Field(default=False, description="Training had missing values here.")
+    missing: tuple[str, ...] = Field(
+        default=(), description="Further spellings of a missing value."
+    )
 
     def read(self, cell: object, convention: str | None = None) -> float:
         """A cell's value, or a DemurError that says why it has none."""
@@ -57,9 +59,9 @@ class NumberColumn(BaseColumn):
     low: float = 0
     high: float = 0
     origin: float = 0
-    knee: float = Field(1, gt=0)
+    knee: float = Field(default=1, gt=0)
     center: float = 0
-    scale: float = Field(1, gt=0)
+    scale: float = Field(default=1, gt=0)
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         if isinstance(cell, float | np.floating):
@@ -86,10 +88,12 @@ class CategoryColumn(BaseColumn):
     MOST_INPUTS: ClassVar[int] = 24
 
     kind: Literal["category"] = "category"
-    levels: tuple[str, ...] = Field((), description="Commonest first.")
-    pooled: bool = Field(False, description="Training had rare values, pooled as one level.")
+    levels: tuple[str, ...] = Field(default=(), description="Commonest first.")
+    pooled: bool = Field(
+        default=False, description="Training had rare values, pooled as one level."
+    )
     effects: tuple[tuple[float, ...], ...] = Field(
-        (), description="With many levels: each one's shrunken mean of each target."
+        default=(), description="With many levels: each one's shrunken mean of each target."
     )
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
@@ -107,10 +111,12 @@ class DateColumn(BaseColumn):
     kind: Literal["date"] = "date"
     low: float = 0
     high: float = 0
-    earliest: float = Field(0, description="An earlier date is novel.")
-    latest: float = Field(0, description="A later date is novel.")
+    earliest: float = Field(default=0, description="An earlier date is novel.")
+    latest: float = Field(default=0, description="A later date is novel.")
     cycles: tuple[Literal["hour", "weekday", "season"], ...] = ()
-    order: cells.DateOrder | None = Field(None, description="How training's file wrote dates.")
+    order: cells.DateOrder | None = Field(
+        default=None, description="How training's file wrote dates."
+    )
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         if isinstance(cell, datetime.datetime):
@@ -155,6 +161,25 @@ class Rows:
 
     values: Floats
     problems: dict[int, Problem] = field(default_factory=dict)
+
+
+def as_instance(
+    columns: Sequence[Column], values: Sequence[float]
+) -> dict[str, float | str | None]:
+    """The reverse of reading: cells that have these values."""
+
+    def cell(column: Column, value: float) -> float | str | None:
+        if math.isnan(value):
+            return None
+        if isinstance(column, NumberColumn):
+            return value
+        if isinstance(column, CategoryColumn):
+            return column.levels[int(value)] if value < len(column.levels) else "(other)"
+        if isinstance(column, DateColumn):
+            return cells.date_text(value)
+        return cells.date_text(value).partition("T")[2] or "00:00:00"
+
+    return {column.name: cell(column, value) for column, value in zip(columns, values, strict=True)}
 
 
 def match_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:

@@ -133,4 +133,4 @@ def _clock_inputs(column: DateColumn | TimeColumn, seconds: Floats) -> Floats:
     if isinstance(column, DateColumn) and column.low < column.high:
         trend = (seconds[:, None] - column.low) / (column.high - column.low)
         parts.append(3 * trend.clip(0, 1) - 1.5)
-    return np.nan_to_num(np.hstack(parts))
+    return np.asarray(np.nan_to_num(np.hstack(parts)))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,3 +53,14 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def model_files(paths: Sequence[PathLike]) -> list[Path]:
+    """The files named, and the model files in any folder named."""
+    found = []
+    for path in map(Path, paths):
+        inside = sorted(path.glob("[!.]*.onnx")) if path.is_dir() else [path]
+        if not inside:
+            raise DemurError(f"there is no .onnx file in {path}")
+        found += inside
+    return found

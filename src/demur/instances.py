@@ -36,19 +36,26 @@ class InstanceReader:
     def read(self, instances: Sequence[Any]) -> tuple[list[float], dict[int, Problem]]:
         """Every instance's values, one after another, and the problems by position."""
         problems: dict[int, Problem] = {}
-        cells = self._flatten(instances, problems)
+        return self._values(self._flatten(instances, problems), problems), problems
+
+    def rows(self, instances: Sequence[Any]) -> Rows:
+        values, problems = self.read(instances)
+        return Rows(as_matrix(values, len(self._columns)), problems)
+
+    def rows_of_cells(self, cells: list[Any]) -> Rows:
+        """The same for cells that are already one row after another."""
+        problems: dict[int, Problem] = {}
+        return Rows(as_matrix(self._values(cells, problems), len(self._columns)), problems)
+
+    def _values(self, cells: list[Any], problems: dict[int, Problem]) -> list[float]:
         if self._all_plain and _are_finite_numbers(cells):
-            return cells, problems
+            return cells
         width = len(self._columns)
         for at in range(width):
             column = cells[at::width]
             if not (self._plain[at] and _are_finite_numbers(column)):
                 cells[at::width] = self._read_column(at, column, problems)
-        return cells, problems
-
-    def rows(self, instances: Sequence[Any]) -> Rows:
-        values, problems = self.read(instances)
-        return Rows(as_matrix(values, len(self._columns)), problems)
+        return cells
 
     def _flatten(self, instances: Sequence[Any], problems: dict[int, Problem]) -> list[Any]:
         kinds = set(map(type, instances))

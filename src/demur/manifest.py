@@ -31,7 +31,9 @@ class Target(Record):
     scale: PositiveFloat
     floor: float | None = None
     cap: float | None = None
-    piled: bool = Field(False, description="Many training values sit on the floor or the cap.")
+    piled: bool = Field(
+        default=False, description="Many training values sit on the floor or the cap."
+    )
     missing: tuple[str, ...] = ()
 
 
@@ -70,7 +72,9 @@ class Calibration(Record):
     epistemic_scale: list[PositiveFloat]
     dof: list[Annotated[float, Field(gt=2)]]
     quantile: list[float] = Field(description="Half the interval, in total standard deviations.")
-    ellipse_quantile: float | None = Field(None, description="The same, as a Mahalanobis radius.")
+    ellipse_quantile: float | None = Field(
+        default=None, description="The same, as a Mahalanobis radius."
+    )
     novelty_ranks: list[float] = Field(min_length=1)
     rows: int
     split: Split | None = None
@@ -89,13 +93,15 @@ class Policy(Record):
 
     kind: Literal["budget", "tolerance", "thresholds"]
     max_novelty: float
-    threshold: float | None = Field(None, description="Largest score that is accepted.")
+    threshold: float | None = Field(default=None, description="Largest score that is accepted.")
     review_budget: float | None = None
     tolerance: list[Tolerance] | None = None
     risk: Share | None = None
-    weights: list[PositiveFloat] | None = Field(None, description="Of each target in the score.")
+    weights: list[PositiveFloat] | None = Field(
+        default=None, description="Of each target in the score."
+    )
     status: Literal["certified", "backtest", "uncertified"] | None = None
-    limits: dict[str, list[float | None]] = {}
+    limits: dict[str, list[float | None]] = Field(default_factory=dict)
 
 
 class HeldOut(Record):

@@ -40,6 +40,9 @@ class Graph:
         self.output_names = [n for n in self.runner.outputs if not n.startswith(HEAD_PREFIX)]
         self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
 
+    def describe(self, name: str) -> dict[str, Any]:
+        return {"name": name, "version": self.version} | self.manifest.describe()
+
     def outputs(self, rows: Rows) -> Outputs:
         inputs, novel_cells, problems = self.encoder.encode(rows)
         arrays = zip(self.output_names, self.runner.run(inputs, self.output_names), strict=True)
@@ -75,9 +78,6 @@ class Model:
         check_destination(path)
         with atomic_write(path) as file:
             file.write(self.graph.runner.content)
-
-    def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "version": self.version} | self.manifest.describe()
 
     def predict(
         self,

@@ -23,12 +23,12 @@ Limits = Mapping[str, Sequence[float | None]]
 class Decider:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
-        self._weights = np.array(policy.weights or 1.0)
+        self._weights: Floats = np.array(policy.weights or 1.0)
         self._amounts = np.array([tolerance.amount for tolerance in policy.tolerance or []])
         self._relative = np.array([tolerance.relative for tolerance in policy.tolerance or []])
 
     def allowed_error(self, values: Floats) -> Floats:
-        return np.where(self._relative, np.abs(values), 1) * self._amounts
+        return np.where(self._relative, np.abs(values) * self._amounts, self._amounts)
 
     def scores(self, estimate: Estimate) -> Floats:
         """[rows, targets]: total uncertainty, relative to the tolerance or the target's spread."""

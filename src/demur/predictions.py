@@ -88,6 +88,10 @@ class Predictions:
         parts = [part for part in (self.aleatoric, self.epistemic) if part is not None]
         return np.asarray(np.hypot.reduce(parts))
 
+    def cause_texts(self) -> dict[int, str]:
+        """For formats that hold one string: the names responsible, or what is wrong."""
+        return {row: ", ".join(names) for row, names in self.causes.items()} | self.details
+
     def between(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self)):
             return self

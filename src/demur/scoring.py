@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ import polars as pl
 
 from demur.cells import fold
 from demur.columns import Rows
+from demur.devices import Device
 from demur.errors import DemurError, listed
 from demur.files import PathLike, check_destination, same_file
 from demur.model import Model, load
@@ -48,6 +50,7 @@ def score(
     max_aleatoric: PerTarget | None = None,
     max_epistemic: PerTarget | None = None,
     max_uncertainty: PerTarget | None = None,
+    device: Device = "auto",
     quiet: bool = True,
     **reading: Any,
 ) -> Scored:
@@ -59,7 +62,7 @@ def score(
         if path != "-":
             check_destination(path, data, model)
     forms = [format_of(path, format) for path in paths]
-    loaded = model if isinstance(model, Model) else load(model)
+    loaded = model if isinstance(model, Model) else load(model, device)
     limits = limits_for(
         loaded.targets,
         loaded.graph.parts,
@@ -117,10 +120,10 @@ def _answer_columns(result: Predictions, prefix: str) -> list[pl.Series]:
             numbers[f"{target}_{name}" if several else name] = values[:, at] if several else values
     for name in COVARIANCES:
         if (matrices := getattr(result, name)) is not None:
-            for one, other in zip(*np.triu_indices(len(targets), 1), strict=True):
+            for one, other in itertools.combinations(range(len(targets)), 2):
                 numbers[f"{targets[one]}_{targets[other]}_{name}"] = matrices[:, one, other]
     numbers["novelty"] = result.novelty
-    causes = {row: ", ".join(names) for row, names in result.causes.items()} | result.details
+    causes = result.cause_texts()
     cause = pl.repeat(None, len(result), dtype=pl.String, eager=True).alias("cause")
     columns = [
         *(pl.Series(name, values, nan_to_null=True) for name, values in numbers.items()),

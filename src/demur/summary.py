@@ -9,6 +9,7 @@ from demur.methods import METHODS
 
 # An error this close to a constant's is no gain worth having.
 NO_BETTER = 0.97
+NO_BETTER_WORDS = "This model does not beat a constant: the inputs tell it little or nothing."
 _TRANSFORMS = {0.5: "its square root", 0.0: "its logarithm"}
 
 
@@ -22,17 +23,28 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share * 100:.1f}".removesuffix(".0") + "%"
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table's lines: the first column to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
 def column_lines(columns: Sequence[Column]) -> list[str]:
     width = min(32, max(len(column.name) for column in columns))
     return [
-        f"  {column.name:{width}}  {_column_words(column)}"
+        f"  {column.name:{width}}  {column_words(column)}"
         + (", sometimes missing" if column.optional else "")
         for column in columns
     ]
 
 
 def method_line(manifest: Manifest) -> str:
-    passes = f"{manifest.members} dropout masks" if manifest.sampling == "mc_dropout" else "one pass"
+    passes = (
+        f"{manifest.members} dropout masks" if manifest.sampling == "mc_dropout" else "one pass"
+    )
     targets = [
         target.name + (f" (through {_TRANSFORMS[target.power]})" if target.power != 1 else "")
         for target in manifest.targets
@@ -44,7 +56,7 @@ def method_line(manifest: Manifest) -> str:
 def policy_line(manifest: Manifest) -> str:
     policy, names = manifest.policy, [target.name for target in manifest.targets]
     if policy is None or policy.status == "uncertified":
-        return "It has no certified policy, and cannot be served until `demur calibrate` gives it one."
+        return "Its policy is not certified, so it cannot be served before `demur calibrate`."
     novel = "A case goes to a person when it is unlike the training data, or"
     if policy.kind == "budget":
         return (
@@ -84,7 +96,7 @@ def score_lines(name: str, scores: Mapping[str, float | None], level: float) -> 
         f" {percent(scores['coverage_accepted'])} when accepted",
     ]
     if not beats_a_constant(scores):
-        lines.append("    This model does not beat a constant: the inputs tell it little or nothing.")
+        lines.append(f"    {NO_BETTER_WORDS}")
     return lines
 
 
@@ -103,14 +115,16 @@ def held_out_lines(manifest: Manifest) -> list[str]:
     return lines
 
 
-def _column_words(column: Column) -> str:
+def column_words(column: Column) -> str:
     if isinstance(column, NumberColumn):
         if column.low == column.high:
             return f"number, always {number(column.low)}"
         return f"number from {number(column.low)} to {number(column.high)}"
     if isinstance(column, CategoryColumn):
         more = f" and {len(column.levels) - 5:,} more" if len(column.levels) > 5 else ""
-        return f"category: {', '.join(column.levels[:5])}{more}" + ", rare ones pooled" * column.pooled
+        return (
+            f"category: {', '.join(column.levels[:5])}{more}" + ", rare ones pooled" * column.pooled
+        )
     if isinstance(column, DateColumn):
         used = ", ".join(("trend", *column.cycles))
         order = {None: "", "dmy": ", day first", "mdy": ", month first"}[column.order]

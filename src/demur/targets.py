@@ -28,10 +28,12 @@ class Units:
         for at, target in self._curved:
             shifted = np.maximum(values[..., at] + target.shift, np.exp(-LARGEST_EXPONENT))
             values[..., at] = shifted**target.power if target.power else np.log(shifted)
-        return (values - self.center) / self.scale
+        values -= self.center
+        values /= self.scale
+        return values
 
     def restore(self, standard: Floats) -> Floats:
-        values = standard * self.scale
+        values: Floats = standard * self.scale
         values += self.center
         for at, target in self._curved:
             curved = values[..., at]
@@ -54,4 +56,5 @@ class Units:
         for at, target in self._curved:
             shifted = np.maximum(values[..., at] + target.shift, np.exp(-LARGEST_EXPONENT))
             slope[..., at] = shifted ** (1 - target.power) / (target.power or 1)
-        return slope * self.scale
+        slope *= self.scale
+        return slope

@@ -7,6 +7,7 @@ import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import chardet
 import numpy as np
@@ -84,7 +85,7 @@ def _raw_batches(path: Path, delimiter: str, width: int, layout: Layout) -> Iter
     """Every record of the file. Arrow hands over those of another width, which go back in place."""
     ragged: collections.deque[tuple[int, str]] = collections.deque()
 
-    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+    def set_aside(row: pyarrow.csv.InvalidRow) -> Literal["skip"]:
         ragged.append((row.number or 0, row.text))
         return "skip"
 

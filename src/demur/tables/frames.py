@@ -81,7 +81,7 @@ class FrameReader:
             faulty = np.isin(places, list(faults))
             for row, place in zip(rows[faulty].tolist(), places[faulty].tolist(), strict=True):
                 problems.setdefault(row, faults[place])
-        return values[places]
+        return np.asarray(values[places])
 
 
 def read_frame(data: Any, columns: Sequence[Column]) -> Rows:
@@ -95,7 +95,7 @@ def read_frame(data: Any, columns: Sequence[Column]) -> Rows:
 
 def _with_markers(column: Column, markers: tuple[str, ...]) -> Column:
     fields = column.model_dump() | {"missing": tuple(dict.fromkeys(column.missing + markers))}
-    return type(column)(**fields) if markers else column
+    return column.model_validate(fields) if markers else column
 
 
 def _plain(cells: pl.Series) -> pl.Series:

@@ -87,7 +87,7 @@ def _find_header(grid: Grid, filled: list[set[int]]) -> int:
         texts = [cells.fold(cell) for cell in row]
         values = [cell for cell, text in zip(row, texts, strict=True) if _is_value(text)]
         count = sum(text not in cells.MISSING and not text.startswith("```") for text in texts)
-        if values and (best is not None and words >= usual - 1 or count >= usual):
+        if values and ((best is not None and words >= usual - 1) or count >= usual):
             if best is None or 2 * words <= usual:
                 raise DemurError(
                     f"row {at + 1} has the value {quoted(values[0])} where column names belong; "

@@ -1,0 +1,142 @@
+"""Hands plain predict requests straight to `Served.predict`, with no ASGI scope or task.
+
+Anything unusual goes down uvicorn's normal path, to FastAPI and then the same function.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from typing import Any, cast
+
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from demur.service.jobs import Codec, Reply
+from demur.service.served import Served
+
+UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding", b"upgrade"})
+MOST_PIPELINED = 2_048
+_UNWATCHED = asyncio.Event()
+
+
+class Exchange:
+    """One request on the fast lane.
+
+    It stands in for uvicorn's request cycle, so that uvicorn queues pipelined requests behind
+    it and waits for it at shutdown.
+    """
+
+    disconnected = response_started = response_complete = False
+    keep_alive = more_body = True
+    message_event = _UNWATCHED
+
+    def __init__(self, lane: "FastLane", route: tuple[Served, Codec]) -> None:
+        self.lane, self.route = lane, route
+        self.chunks: list[bytes] = []
+
+    def has_left(self) -> bool:
+        return self.lane.transport.is_closing()
+
+    def reply(self, reply: Reply) -> None:
+        self.response_started = self.response_complete = True
+        self.lane.send(reply, self.keep_alive)
+
+
+class FastLane(HttpToolsProtocol):
+    def __init__(self, routes: Mapping[bytes, tuple[Served, Codec]], **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._routes = routes
+        self._fields: dict[bytes, bytes] = {}
+        self._exchange: Exchange | None = None
+        self._heads: tuple[object, object, bytes] = (None, None, b"")
+        self._active, self._unsent = time.monotonic(), 0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watchdog = self.loop.call_later(self.timeout_keep_alive, self._close_if_stalled)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watchdog.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._active = time.monotonic()
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        self.url, self.headers, self._exchange = b"", [], None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        route, fields, parser = self._routes.get(self.url), dict(self.headers), self.parser
+        if (
+            route is not None
+            and (self.cycle is None or self.cycle.response_complete)
+            and not self.flow.write_paused
+            and self._active < self.deadline
+            and UNUSUAL_HEADERS.isdisjoint(fields)
+            and parser.get_method() == b"POST"
+            and parser.should_keep_alive()
+            and parser.get_http_version() == "1.1"
+            and route[0].admit(fields, int(fields.get(b"content-length", 0))) is None
+        ):
+            self._fields, self._exchange = fields, Exchange(self, route)
+            self.cycle = cast(Any, self._exchange)
+            return
+        if len(self.pipeline) >= MOST_PIPELINED:
+            self.transport.abort()
+        url, headers = self.url, self.headers
+        super().on_message_begin()
+        self.url = url
+        for name, value in headers:
+            super().on_header(name, value)
+        super().on_headers_complete()
+        # Trailers must not join the headers of a request that has already started.
+        self.headers = list(self.headers)
+
+    def on_body(self, body: bytes) -> None:
+        if self._exchange is None:
+            super().on_body(body)
+        else:
+            self._exchange.chunks.append(body)
+
+    def on_message_complete(self) -> None:
+        if (exchange := self._exchange) is None:
+            super().on_message_complete()
+            return
+        served, codec = exchange.route
+        body, exchange.chunks, exchange.more_body = b"".join(exchange.chunks), [], False
+        served.predict(codec, self._fields, body, exchange)
+
+    def send(self, reply: Reply, keep_alive: bool) -> None:
+        if self.transport.is_closing():
+            return
+        defaults = self.server_state.default_headers
+        if self._heads[0] is not defaults or self._heads[1] is not reply.headers:
+            lines = b"".join(b"%s: %s\r\n" % header for header in (*defaults, *reply.headers))
+            self._heads = defaults, reply.headers, lines
+        closing = b"" if keep_alive else b"connection: close\r\n"
+        parts = STATUS_LINE[reply.status], self._heads[2], closing, len(reply.body), reply.body
+        self.transport.write(b"%s%s%scontent-length: %d\r\n\r\n%s" % parts)
+        self._active = time.monotonic()
+        if not keep_alive:
+            self.transport.close()
+        elif self.pipeline:
+            self.on_response_complete()
+
+    def on_response_complete(self) -> None:
+        self._active = time.monotonic()
+        super().on_response_complete()
+
+    def _close_if_stalled(self) -> None:
+        """One timer for a client that stops sending or reading, in place of one per request."""
+        unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
+        our_turn = cycle is not None and not cycle.response_complete and not cycle.more_body
+        if unsent != self._unsent or (our_turn and not unsent):
+            self._active, self._unsent = time.monotonic(), unsent
+        left = self._active + self.timeout_keep_alive - time.monotonic()
+        if left > 0:
+            self._watchdog = self.loop.call_later(max(left, 0.01), self._close_if_stalled)
+        else:
+            self.transport.abort()

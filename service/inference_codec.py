@@ -1,0 +1,160 @@
+"""The Open Inference Protocol (KServe v2, Triton), with its binary tensor extension."""
+
+from typing import Any
+
+import msgspec
+
+from demur.columns import Rows, match_names
+from demur.errors import DemurError, listed, quoted, suggestion
+from demur.instances import InstanceReader
+from demur.model import Model
+from demur.policy import REASONS
+from demur.predictions import NUMBERS, Predictions
+from demur.service.decoding import PARAMETERS, JsonDecoder, read_parameters
+from demur.service.instances_codec import certified, check_count, most_instances
+from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
+from demur.service.tensors import Tensor, TensorParameters, pack_strings
+
+JSON_LENGTH = b"inference-header-content-length"
+MATRIX = "inputs"
+_REASONS = [reason or "" for reason in REASONS]
+
+
+class WantedOutput(msgspec.Struct, gc=False):
+    name: str
+    parameters: TensorParameters | None = None
+
+
+class InferRequest(msgspec.Struct, gc=False):
+    inputs: list[Tensor]
+    id: str | None = None
+    outputs: list[WantedOutput] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class InferReply(msgspec.Struct, omit_defaults=True, gc=False):
+    model_name: str
+    model_version: str
+    outputs: list[Tensor]
+    id: str | None = None
+    parameters: dict[str, bool] | None = None
+
+
+_DECODER = JsonDecoder(
+    InferRequest, '{"inputs": [{"name": ..., "shape": ..., "datatype": ..., "data": ...}]}'
+)
+
+
+class InferenceCodec:
+    def __init__(self, model: Model) -> None:
+        self._model, self._most = model, most_instances(model)
+        self._reader = InstanceReader(model.manifest.columns, nan_is_missing=True)
+        example = model.predict(model.manifest.example)
+        self._outputs: dict[str, tuple[str, list[int]]] = {
+            name: ("FP64", list(values.shape[1:]))
+            for name in NUMBERS
+            if (values := getattr(example, name)) is not None
+        } | {"defer": ("BOOL", []), "reason": ("BYTES", []), "cause": ("BYTES", [])}
+
+    def metadata(self) -> dict[str, Any]:
+        columns = self._model.manifest.columns
+        inputs = [(c.name, "FP64" if c.kind == "number" else "BYTES", [-1]) for c in columns]
+        if all(column.kind == "number" for column in columns):
+            inputs = [(MATRIX, "FP64", [-1, len(columns)])]
+        outputs = [(name, kind, [-1, *shape]) for name, (kind, shape) in self._outputs.items()]
+        keys = ("name", "datatype", "shape")
+        return {
+            "name": self._model.name,
+            "versions": [self._model.version],
+            "platform": "onnx_onnxv1",
+            "inputs": [dict(zip(keys, tensor, strict=True)) for tensor in inputs],
+            "outputs": [dict(zip(keys, tensor, strict=True)) for tensor in outputs],
+        }
+
+    def decode(self, headers: Headers, body: bytes) -> Decoded:
+        length = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
+        if not (length.isdigit() and len(length) < 12 and int(length) <= len(body)):
+            raise Refusal(400, "Inference-Header-Content-Length must be the size of the JSON part")
+        request = _DECODER.decode(body[: int(length)])
+        rows = self._read(request.inputs, memoryview(body)[int(length) :])
+        given = request.parameters or {}
+        # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
+        own = {k: v for k, v in given.items() if k in PARAMETERS or k.startswith("max_")}
+        context = request.id, self._wanted(request.outputs, given.get("binary_data_output") is True)
+        return Decoded(len(rows.values), rows.values, rows.problems, read_parameters(own), context)
+
+    def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
+        predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
+        tensors, chunks = [], []
+        for name, binary in wanted.items():
+            values, (datatype, shape) = _output(predictions, name), self._outputs[name]
+            tensor = Tensor(name, [stop - start, *shape], datatype)
+            if binary:
+                chunks.append(pack_strings(values) if datatype == "BYTES" else values.tobytes())
+                tensor.parameters = TensorParameters(len(chunks[-1]))
+            else:
+                tensor.data = values if datatype == "BYTES" else values.ravel().tolist()
+            tensors.append(tensor)
+        reply = InferReply(self._model.name, self._model.version, tensors, identifier)
+        if (is_certified := certified(request, result)) is not None:
+            reply.parameters = {"certified": is_certified}
+        header = msgspec.json.encode(reply)
+        if not chunks:
+            return Reply(200, header)
+        headers = (b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(header))
+        return Reply(200, b"".join([header, *chunks]), headers)
+
+    def _wanted(self, outputs: list[WantedOutput] | None, binary: bool) -> dict[str, bool]:
+        """Each output that was asked for, and whether as bytes."""
+        wanted = {} if outputs else dict.fromkeys(self._outputs, binary)
+        for output in outputs or ():
+            if output.name not in self._outputs:
+                hint = suggestion(output.name, self._outputs)
+                raise Refusal(422, f"no output {quoted(output.name)}; {hint}")
+            own = output.parameters.binary_data if output.parameters else None
+            wanted[output.name] = binary if own is None else own
+        return wanted
+
+    def _read(self, tensors: list[Tensor], binary: memoryview) -> Rows:
+        count, width = tensors[0].shape[0] if tensors else 0, len(self._model.columns)
+        check_count(count, self._most)
+        if sum(tensor.binary_size or 0 for tensor in tensors) != len(binary):
+            raise Refusal(422, f"the binary_data_size values must add up to {len(binary)} bytes")
+        parts, at = {}, 0
+        for tensor in tensors:
+            if tensor.name in parts:
+                raise tensor.refusal("it is given twice")
+            parts[tensor.name] = tensor, binary[at : (at := at + (tensor.binary_size or 0))]
+        if len(tensors) == 1 and tensors[0].name not in self._model.columns:
+            return self._read_matrix(tensors[0], binary, width)
+        try:
+            names = match_names(self._model.columns, list(parts))
+        except DemurError as error:
+            raise Refusal(422, f"{error}; send one tensor for each column") from None
+        flat: list[Any] = [None] * (count * width)
+        for at, (tensor, data) in enumerate(map(parts.__getitem__, names)):
+            if tensor.shape not in ([count], [count, 1]):
+                raise tensor.refusal(f"its shape is {tensor.shape}, and must be [{count}]")
+            cells = tensor.cells(data)
+            flat[at::width] = cells if isinstance(cells, list) else cells.tolist()
+        return self._reader.rows_of_cells(flat)
+
+    def _read_matrix(self, tensor: Tensor, binary: memoryview, width: int) -> Rows:
+        if (tensor.shape[1:] or [1]) != [width]:
+            columns = listed(self._model.columns, 20)
+            raise tensor.refusal(f"its shape is {tensor.shape}; send [rows, {width}]: {columns}")
+        cells = tensor.cells(binary)
+        if isinstance(cells, list):
+            return self._reader.rows_of_cells(cells)
+        return self._model.read(cells.reshape(-1, width))
+
+
+def _output(predictions: Predictions, name: str) -> Any:
+    if name == "reason":
+        return list(map(_REASONS.__getitem__, predictions.codes.tolist()))
+    if name == "cause":
+        texts = [""] * len(predictions)
+        for row, text in predictions.cause_texts().items():
+            texts[row] = text
+        return texts
+    return getattr(predictions, name)

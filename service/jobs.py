@@ -1,0 +1,97 @@
+"""A predict request on its way through the service, whatever route or protocol it came by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
+
+from demur.arrays import Floats
+from demur.columns import Problem
+from demur.policy import Limits
+from demur.predictions import Answer, Predictions
+
+Headers = Mapping[bytes, bytes]
+"""Names are in lower case."""
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/json"),)
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+    def reply(self) -> Reply:
+        # A lone surrogate from a request's JSON has no UTF-8 form.
+        message = str(self).encode(errors="replace").decode()
+        reply = Reply(self.status, msgspec.json.encode({"error": message}))
+        if self.status == 429:
+            return reply._replace(headers=(*reply.headers, (b"retry-after", b"1")))
+        return reply
+
+
+class Caller(Protocol):
+    def has_left(self) -> bool: ...
+
+    def reply(self, reply: Reply) -> None: ...
+
+
+class Parameters(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    """The three limits can only defer more than the model's policy does."""
+
+    max_aleatoric: float | dict[str, float] | None = None
+    max_epistemic: float | dict[str, float] | None = None
+    max_uncertainty: float | dict[str, float] | None = None
+    on_invalid: Literal["error", "defer"] = "error"
+    dry_run: bool = False
+
+
+@dataclass(slots=True)
+class Decoded:
+    rows: int
+    values: list[float] | Floats
+    """One row after another, or [rows, columns]."""
+    problems: dict[int, Problem]
+    parameters: Parameters | None
+    context: Any = None
+    """Whatever else the codec needs to write the reply."""
+    limits: Limits = field(default_factory=dict)
+
+
+class Codec(Protocol):
+    """One wire format, for one model."""
+
+    def decode(self, headers: Headers, body: bytes) -> Decoded: ...
+
+    def encode(self, request: Decoded, result: "Results", start: int, stop: int) -> Reply: ...
+
+
+class Results:
+    """A batch's predictions. Their answers are built once, and only if a codec wants them."""
+
+    __slots__ = ("_answers", "predictions")
+
+    def __init__(self, predictions: Predictions) -> None:
+        self.predictions = predictions
+        self._answers: list[Answer] | None = None
+
+    def answers(self) -> list[Answer]:
+        if self._answers is None:
+            self._answers = self.predictions.answers()
+        return self._answers
+
+
+@dataclass(slots=True)
+class Job:
+    codec: Codec
+    headers: Headers
+    body: bytes
+    caller: Caller
+    arrived: float
+    request: Decoded | None = None
+    reply: Reply | None = None

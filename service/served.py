@@ -1,0 +1,155 @@
+"""One served model: the way in for every predict request, its queue and its thread."""
+
+import asyncio
+import collections
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from demur.columns import Rows
+from demur.model import Model
+from demur.service import batches
+from demur.service.inference_codec import InferenceCodec
+from demur.service.instances_codec import InstancesCodec
+from demur.service.jobs import Caller, Codec, Headers, Job, Refusal
+from demur.service.metrics import ModelMetrics
+from demur.service.settings import Settings
+
+# Work up to this long runs on the event loop, where it costs no hand-over between threads.
+INLINE_SECONDS = 0.001
+INLINE_BODY_BYTES = 16 << 10
+# The thread takes this much of the queue at a time, so that replies keep flowing.
+BATCH_BYTES = 256 << 10
+# What a waiting request costs beyond its body, which also bounds how many can wait.
+REQUEST_BYTES = 2 << 10
+WARM_UP_ROWS = 128
+
+
+class Served:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model, self.metrics = model, ModelMetrics(model)
+        self.instances, self.inference = InstancesCodec(model), InferenceCodec(model)
+        self._most_body = int(settings.max_body_mb * 2**20)
+        self._most_queued = int(settings.max_queue_mb * 2**20)
+        self._inline_rows = _warm_up(model)
+        self._arrivals: list[Job] = []
+        self._queue: collections.deque[Job] = collections.deque()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-model")
+        self._running = False
+
+    def admit(self, headers: Headers, size: int) -> Refusal | None:
+        """Why a request with this many bytes would be refused. Ask before reading them."""
+        if size > self._most_body:
+            limit = f"{self._most_body / 2**20:g} MB"
+            return Refusal(413, f"the body is over the limit of {limit}; send it in parts")
+        if self.metrics.queue_bytes >= self._most_queued:
+            return Refusal(429, f"the queue for {self.model.name} is full; retry shortly")
+        if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
+            return Refusal(415, "compressed bodies are not read; send it without Content-Encoding")
+        return None
+
+    def refuse(self, refusal: Refusal, caller: Caller) -> None:
+        self.metrics.errors[refusal.status] += 1
+        caller.reply(refusal.reply())
+
+    def predict(self, codec: Codec, headers: Headers, body: bytes, caller: Caller) -> None:
+        """Replies to the caller once, unless it leaves first. Call it on the event loop."""
+        if (refusal := self.admit(headers, len(body))) is not None:
+            self.refuse(refusal, caller)
+            return
+        if not self._arrivals:
+            # This runs once the loop has read all that is ready, so nothing waits for company.
+            asyncio.get_running_loop().call_soon(self._dispatch)
+        self._arrivals.append(Job(codec, headers, body, caller, time.perf_counter()))
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _dispatch(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        started, small, rows = time.perf_counter(), [], 0
+        for job in arrivals:
+            if len(job.body) > INLINE_BODY_BYTES:
+                self._enqueue(job)
+                continue
+            batches.decode(self.model, job)
+            if job.request is None:
+                self._reply(job, started)
+            else:
+                small.append(job)
+                rows += job.request.rows
+        self.metrics.busy_seconds += time.perf_counter() - started
+        if rows > self._inline_rows:
+            for job in small:
+                self._enqueue(job)
+        elif small:
+            self._finish(small, batches.answer(self.model, small))
+        if self._queue:
+            self._run_queue()
+
+    def _enqueue(self, job: Job) -> None:
+        if (refusal := self.admit(job.headers, len(job.body))) is not None:
+            self.refuse(refusal, job.caller)
+        else:
+            self._queue.append(job)
+            self.metrics.queue_bytes += len(job.body) + REQUEST_BYTES
+
+    def _run_queue(self) -> None:
+        jobs: list[Job] = []
+        taken = 0
+        while self._queue and not self._running and taken < BATCH_BYTES:
+            job = self._queue.popleft()
+            self.metrics.queue_bytes -= len(job.body) + REQUEST_BYTES
+            if job.caller.has_left():
+                self.metrics.abandoned_requests += 1
+            else:
+                jobs.append(job)
+                taken += len(job.body)
+        if jobs:
+            self._running, loop = True, asyncio.get_running_loop()
+            work = self._thread.submit(batches.answer, self.model, jobs)
+            work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._returned, jobs, work))
+
+    def _returned(self, jobs: list[Job], work: Future[batches.Tally]) -> None:
+        self._running = False
+        self._run_queue()
+        self._finish(jobs, work.result())
+
+    def _finish(self, jobs: list[Job], tally: batches.Tally) -> None:
+        for job in jobs:
+            self._reply(job, tally.started)
+        metrics = self.metrics
+        metrics.busy_seconds += tally.ended - tally.started
+        if tally.rows:
+            metrics.inference_duration_seconds.observe(tally.inference_seconds)
+            metrics.batch_size.observe(tally.rows)
+            metrics.predictions += tally.answered
+            metrics.dry_run_predictions += tally.dry_run
+            for code, count in enumerate(tally.by_code()):
+                metrics.by_code[code] += count
+
+    def _reply(self, job: Job, batch_started: float) -> None:
+        if (reply := job.reply) is None:
+            raise RuntimeError("a job left its batch without a reply")
+        job.caller.reply(reply)
+        if reply.status == 200:
+            self.metrics.queue_wait_seconds.observe(batch_started - job.arrived)
+            self.metrics.request_duration_seconds.observe(time.perf_counter() - job.arrived)
+        else:
+            self.metrics.errors[reply.status] += 1
+
+
+def _warm_up(model: Model) -> int:
+    """Runs the model, and returns how many rows it can answer on the event loop."""
+    example = model.read(model.manifest.example).values
+
+    def seconds(rows: int) -> float:
+        values, started = np.repeat(example, rows, axis=0), time.perf_counter()
+        model.answer(Rows(values))
+        return time.perf_counter() - started
+
+    one, many = (min(seconds(rows) for _ in range(4)) for rows in (1, WARM_UP_ROWS))
+    if model.device != "cpu" or one > INLINE_SECONDS:
+        return 0
+    return 1 + int((INLINE_SECONDS - one) * WARM_UP_ROWS / max(many - one, 1e-6))

@@ -1,0 +1,100 @@
+"""The commands that run a server or put load on one."""
+
+import json
+from typing import Any
+
+import click
+
+from demur.cli import options
+from demur.errors import DemurError
+
+
+class Positive(click.ParamType[Any]):
+    name = "number"
+
+    def __init__(self, most: float) -> None:
+        self._most = most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = click.FLOAT.convert(value, param, ctx)
+        if not 0 < number <= self._most:
+            self.fail(f"{value} is not above 0 and at most {self._most:,.0f}.", param, ctx)
+        return number
+
+
+class Counts(click.ParamType[Any]):
+    name = "n[,n]"
+
+    def __init__(self, most: int) -> None:
+        self._each = click.IntRange(1, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return [self._each.convert(count, param, ctx) for count in value.split(",")]
+
+
+def setting(name: str, kind: Any, meaning: str) -> options.Decorator:
+    variable = "DEMUR_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(name, type=kind, envvar=variable, show_envvar=True, help=meaning)
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True, envvar="DEMUR_MODELS", type=click.Path())
+@setting("--host", str, "The address to listen on; 127.0.0.1 unless set.")
+@setting("--port", click.IntRange(0, 65_535), "8000 unless set; 0 takes a free one.")
+@options.device
+@setting("--max-body-mb", Positive(1_024), "Largest request; 16 unless set.")
+@setting("--max-queue-mb", Positive(65_536), "Requests waiting for one model; 32 unless set.")
+@setting("--idle-seconds", Positive(86_400), "Before a silent connection closes; 75 unless set.")
+def serve(models: tuple[str, ...], **chosen: Any) -> None:
+    """Serve model files, or a folder of them, over HTTP."""
+    from demur.service.server import serve as run
+    from demur.service.settings import Settings
+
+    run(models, Settings(**options.given(chosen)))
+
+
+@click.command()
+@click.argument("targets", nargs=-1, required=True, metavar="MODEL.onnx...|URL")
+@click.option(
+    "--batch-sizes", type=Counts(100_000), help="Instances per request.  [default: 1,32,1000]"
+)
+@click.option("--concurrency", type=Counts(4_096), help="Connections.  [default: 1,64]")
+@click.option("--rate", type=Positive(1e6), help="Hold this many requests a second instead.")
+@click.option("--seconds", type=Positive(3_600), help="For each measurement.  [default: 2]")
+@click.option("--data", metavar="DATA", help="Take instances from this table.")
+@click.option("--max-p99", type=Positive(1e7), help="Fail above this many ms, or on any error.")
+@click.option("--html", metavar="FILE", help="Write the results as a page with charts.")
+@options.as_json
+@options.device
+@options.reading
+@options.quiet
+def bench(
+    targets: tuple[str, ...], max_p99: float | None, html: str | None, as_json: bool, **chosen: Any
+) -> None:
+    """Load-test model files on a server of its own, or a running server at a URL."""
+    from demur.files import check_destination
+    from demur.loadtest import results, sweep
+
+    if html:
+        check_destination(html, *targets, chosen["data"])
+    measured = sweep.run(targets, **options.given(chosen))
+    click.echo(
+        json.dumps(results.as_json(measured), indent=2) if as_json else results.text(measured)
+    )
+    if html:
+        results.write_page(html, measured)
+    if failure := results.failure(measured, max_p99):
+        raise DemurError(failure)
+
+
+@click.command()
+@click.option("--folder", default="demo", show_default=True, help="For the table and the models.")
+@click.option("--port", type=click.IntRange(0, 65_535), help="[default: 8000, or a free one]")
+def demo(folder: str, port: int | None) -> None:
+    """Train two models on a simulated table, serve them, and ask them."""
+    from demur.cli.demo import run
+
+    run(folder, port)
+
+
+COMMANDS = (serve, bench, demo)

@@ -1,0 +1,1 @@
+"""`demur bench`: load on a server, and what it withstood."""

@@ -1,0 +1,71 @@
+"""One page from which someone who is no statistician can choose a threshold."""
+
+from typing import Any
+
+import polars as pl
+
+from demur import pages, summary
+from demur.arrays import Floats
+from demur.columns import as_instance
+from demur.files import PathLike
+from demur.model import Model
+from demur.training import figures_text, plots, scores
+from demur.training.labelled import Labelled
+
+WORST_CASES, INPUTS_SHOWN, FEW_ROWS = 10, 12, 200
+
+
+def write_report(
+    path: PathLike,
+    model: Model,
+    table: Labelled,
+    judged: pl.DataFrame,
+    figures: dict[str, Any],
+    spreads: dict[str, tuple[Floats, Floats]] | None,
+) -> None:
+    by_target = scores.by_target(judged).items()
+    entropies = {name: pair for name, pair in (spreads or {}).items() if name != "novelty"}
+    pages.write_page(
+        path,
+        "demur.training",
+        "report.html",
+        figures=figures,
+        method=summary.method_line(model.manifest),
+        policy=summary.policy_line(model.manifest),
+        overall=figures_text.overall_lines(figures),
+        few_rows=figures["rows"] < FEW_ROWS,
+        targets=[_target(name, lines, table, figures) for name, lines in by_target if len(lines)],
+        score_table=figures_text.score_table(figures),
+        ood_table=figures_text.ood_table(figures) if spreads else None,
+        entropy_plots={name: plots.entropy(*pair) for name, pair in entropies.items()},
+    )
+
+
+def _target(
+    name: str, lines: pl.DataFrame, table: Labelled, figures: dict[str, Any]
+) -> dict[str, Any]:
+    own = figures_text.of_target(figures, name)
+    errors = lines.with_columns(error=(pl.col("prediction") - pl.col("truth")).abs())
+    worst = errors.filter(pl.col("code") == 0).sort("error", descending=True).head(WORST_CASES)
+    shares = [abs(point["deferred"] - figures["deferred"]) for point in own["cut_off"]]
+    return {
+        "name": name,
+        "scores": own,
+        "warning": None if summary.beats_a_constant(own) else summary.NO_BETTER_WORDS,
+        "nearest": shares.index(min(shares)),
+        "cut_off_plot": plots.cut_off(own["cut_off"], figures["deferred"]),
+        "calibration_plot": plots.calibration(lines),
+        "scatter_plot": plots.predicted_against_true(lines),
+        "worst": [case | _case(table, case["row"]) for case in worst.to_dicts()],
+        "group_table": figures_text.group_table(figures, name) if "by" in figures else None,
+    }
+
+
+def _case(table: Labelled, row: int) -> dict[str, Any]:
+    cells = as_instance(table.columns, table.values[row].tolist())
+    shown = [
+        f"{name} {summary.number(cell) if isinstance(cell, float) else cell or 'missing'}"
+        for name, cell in cells.items()
+    ]
+    more = ", ..." if len(shown) > INPUTS_SHOWN else ""
+    return {"number": table.numbers[row], "inputs": ", ".join(shown[:INPUTS_SHOWN]) + more}
