@@ -12,7 +12,7 @@ FREQUENCIES = 6
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 0.5, 40.0
 MOST_WAVES = 512
 # From the first member's penalty on waves to the last's: members disagree about fine detail.
-PENALTIES = (0.01, 0.5)
+PENALTIES = (0.01, 3.0)
 
 
 class TableTrunk(nn.Module):

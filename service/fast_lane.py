@@ -8,7 +8,11 @@ import time
 from collections.abc import Mapping
 from typing import Any, cast
 
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
 from demur.service.jobs import Codec, Reply
 from demur.service.served import Served
@@ -47,6 +51,7 @@ class FastLane(HttpToolsProtocol):
         self._routes = routes
         self._fields: dict[bytes, bytes] = {}
         self._exchange: Exchange | None = None
+        self._running: RequestResponseCycle | None = None
         self._heads: tuple[object, object, bytes] = (None, None, b"")
         self._active, self._unsent = time.monotonic(), 0
 
@@ -56,6 +61,10 @@ class FastLane(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
+        # uvicorn tells only the newest of several pipelined requests, and not the running one.
+        if self._running is not None:
+            self._running.disconnected = True
+            self._running.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -125,14 +134,19 @@ class FastLane(HttpToolsProtocol):
         elif self.pipeline:
             self.on_response_complete()
 
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._running = cycle
+        super()._start_asgi_task(cycle, app)
+
     def on_response_complete(self) -> None:
-        self._active = time.monotonic()
+        self._active, self._running = time.monotonic(), None
         super().on_response_complete()
 
     def _close_if_stalled(self) -> None:
         """One timer for a client that stops sending or reading, in place of one per request."""
         unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
-        our_turn = cycle is not None and not cycle.response_complete and not cycle.more_body
+        whole = cycle is not None and not cycle.response_complete and not cycle.more_body
+        our_turn = whole or bool(self.pipeline)
         if unsent != self._unsent or (our_turn and not unsent):
             self._active, self._unsent = time.monotonic(), unsent
         left = self._active + self.timeout_keep_alive - time.monotonic()

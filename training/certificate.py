@@ -50,12 +50,13 @@ def certify(
     thresholds = np.append(thresholds, 2 * thresholds[-1])
 
     inside = tune_scores <= thresholds[:, None]
-    expected = np.round(inside.mean(axis=1) * len(scores))
-    chances = (inside @ np.where(usable, tune_chances, 0) / inside.sum(axis=1)).clip(1e-9, 1)
-    allowed = stats.binom.ppf(DOUBT, np.maximum(expected, 1), risk) - 1
-    # The margin of passing, in standard deviations, is a power that never saturates.
-    margin = (allowed + 0.5 - expected * chances) / np.sqrt(expected * (chances + risk / 4) + 1e-9)
-    start = int(np.argmax(np.where(allowed >= 0, margin, expected - 1e12)))
+    expected = inside.mean(axis=1) * len(scores)
+    chances = inside @ np.where(usable, tune_chances, 0) / inside.sum(axis=1)
+    # Start where a pass is most likely: the misses to spare, in standard deviations. The model
+    # may be too hopeful, so even a chance of zero is given some spread.
+    allowed = expected * risk + stats.norm.ppf(DOUBT) * np.sqrt(expected * risk * (1 - risk))
+    margin = (allowed - expected * chances) / np.sqrt(expected * (chances + risk / 4) + 1e-9)
+    start = int(np.argmax(np.where(expected >= rows_for_risk(risk), margin, expected - 1e12)))
 
     attempt = None
     for threshold in thresholds[start:]:

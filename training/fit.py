@@ -33,7 +33,7 @@ class Schedule:
     steps: int
     seconds: float = math.inf
     rate: float = 6e-3
-    weight_decay: float = 0.03
+    weight_decay: float = 0.1
     slack: float = 0.0
     """The latest weights are kept whose error is within this share of the best."""
 

@@ -39,7 +39,7 @@ def size_for(rows: int, options: FitOptions) -> Size:
     """Larger tables get a wider network and a longer fit, though less than in proportion."""
     width = 128 if rows > 30_000 or METHODS[options.method].dropout else 48
     batch = min(rows, 128 if rows < 4_000 else 256 if rows < 200_000 else 512)
-    steps = int(np.clip(30 * math.sqrt(rows), 1_200, 15_000))
+    steps = int(np.clip(35 * math.sqrt(rows), 2_000, 15_000))
     if options.epochs:
         steps = math.ceil(options.epochs * rows / batch)
     return Size(options.members or (8 if options.method == "der" else 1), width, batch, steps)

@@ -11,8 +11,8 @@ from demur.manifest import Calibration, Policy, Target
 from demur.policy import INVALID, NOVEL, UNCERTAIN, Decider
 from demur.predictions import NUMBERS, Predictions, target_causes
 
-# An input is named as a cause when its score is this close to the row's.
-STANDS_OUT = 0.8
+# An input is named as a cause when its score is unusual, and this close to the row's highest.
+UNUSUAL, STANDS_OUT = 1.2, 0.8
 
 
 class Answerer:
@@ -57,7 +57,8 @@ class Answerer:
         causes = target_causes(self._targets, over, codes == UNCERTAIN)
         (novel,) = (codes == NOVEL).nonzero()
         if len(novel) and outputs.input_novelty is not None:
-            standing = outputs.input_novelty[novel] >= STANDS_OUT * outputs.novelty[novel, None]
+            scores = outputs.input_novelty[novel]
+            standing = scores >= np.maximum(STANDS_OUT * scores.max(axis=1, keepdims=True), UNUSUAL)
             for row, flags in zip(novel.tolist(), standing.tolist(), strict=True):
                 if names := list(dict.fromkeys(itertools.compress(self._judged, flags))):
                     causes[row] = names

@@ -27,6 +27,8 @@ MISSING = frozenset(
 )
 LONGEST_VALUE = 64
 
+# Full-width forms become ASCII. NFKC would do that too, but it also turns ten squared into 102.
+_PLAIN = {0: None, 0xFEFF: None} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _WHOLE_NUMBER = re.compile(r"([+-]?)0*(\d+?)(?:[.,]0*)?")
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥₹] ?| ?[$€£¥₹]$")
 _GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{2,3}})*{0}\d{{3}}"
@@ -53,7 +55,7 @@ _DATE = re.compile(
 
 def fold(text: str) -> str:
     """Text without what does not change its meaning: case, padding, quotes, Unicode form."""
-    plain = unicodedata.normalize("NFKC", text).replace("\0", "").replace("\ufeff", "")
+    plain = unicodedata.normalize("NFC", text).translate(_PLAIN)
     return " ".join(plain.casefold().split()).strip('"').strip()
 
 

@@ -83,7 +83,10 @@ def read_spreadsheet(path: Path, label: str, options: ReadOptions) -> Table:
 
     try:
         with path.open("rb") as file, python_calamine.load_workbook(file) as book:
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            sheets = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False)
+                for name in book.sheet_names
+            }
     except python_calamine.CalamineError as error:
         raise DemurError(f"it is not a whole xlsx workbook ({error})") from error
     used = [name for name, sheet in sheets.items() if sheet.height]

@@ -1,0 +1,53 @@
+import os
+import shutil
+
+import pytest
+
+import demur
+from demur.local_server import local_server
+from demur.simulated import braking
+from tests.helpers import plane
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Three exported models, with the table that two of them were trained on."""
+    folder = tmp_path_factory.mktemp("models")
+    table = folder / "braking.csv"
+    braking(4_000).drop("noise_m").write_csv(table)
+    demur.train(table, folder / "braking.onnx", quiet=True)
+    demur.train(table, folder / "sampled.onnx", method="map", epochs=25, quiet=True)
+    demur.train(plane(2_000), folder / "plane.onnx", epochs=25, quiet=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return demur.load(folder / "braking.onnx")
+
+
+@pytest.fixture(scope="session")
+def fresh():
+    """Rows from the same process as the training table, with their true noise."""
+    return braking(3_000, seed=1)
+
+
+@pytest.fixture(scope="session")
+def server(folder):
+    with local_server([folder]) as running:
+        yield running
+    assert not [line for line in running.log if "Traceback" in line], "".join(running.log)
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if path is None and not os.environ.get("CI"):
+        pytest.skip("chromium is not on PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=quiet)
