@@ -1,10 +1,13 @@
 """A torch network to an ONNX graph that has been checked against it."""
 
 import logging
+import math
 import warnings
+from typing import Any
 
 import onnx
 import torch
+from onnxscript import opset20
 
 from demur import devices
 from demur.arrays import Singles
@@ -27,6 +30,8 @@ def export(network: Network, examples: Singles) -> onnx.ModelProto:
             input_names=["inputs"],
             output_names=list(expected),
             dynamic_shapes=({0: torch.export.Dim("batch")},),
+            # torch's own translation adds three nodes for a guard that ONNX Runtime has anyway.
+            custom_translation_table={torch.ops.aten.softplus.default: _softplus},
             verbose=False,
         )
     if program is None:
@@ -36,6 +41,7 @@ def export(network: Network, examples: Singles) -> onnx.ModelProto:
     # The exporter notes source paths and stack traces here.
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
         del part.metadata_props[:]
+    _match_ranks_of_constants(graph)
     del graph.value_info[:]
 
     session = devices.cpu_session(model.SerializeToString())
@@ -47,3 +53,25 @@ def export(network: Network, examples: Singles) -> onnx.ModelProto:
     except DemurError as error:
         raise DemurError(f"the exported model is faulty, so it was not saved: {error}") from error
     return model
+
+
+def _softplus(values: Any) -> Any:
+    return opset20.Softplus(values)
+
+
+def _match_ranks_of_constants(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime adds a scalar to a tensor whose last axis is 1 one element at a time.
+
+    With axes of 1 in front of the scalar, it takes the whole tensor at once.
+    """
+    ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.value_info, *graph.output)}
+    constants = {c.name: c for c in graph.initializer if math.prod(c.dims) == 1}
+    reshaped = {}
+    for node in graph.node:
+        for at, name in enumerate(node.input):
+            if node.op_type in ("Add", "Sub", "Mul", "Div") and name in constants:
+                rank = ranks[node.output[0]]
+                node.input[at] = f"{name}_rank_{rank}"
+                values = onnx.numpy_helper.to_array(constants[name]).reshape([1] * rank)
+                reshaped[node.input[at]] = onnx.numpy_helper.from_array(values, node.input[at])
+    graph.initializer.extend(reshaped.values())

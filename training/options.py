@@ -24,6 +24,7 @@ class FitOptions:
     epochs: int | None = None
     minutes: float | None = None
     members: int | None = None
+    width: int | None = None
     samples: int | None = None
     dropout: float | None = None
     lambda_: float | None = None
@@ -37,6 +38,7 @@ class FitOptions:
         _whole("seed", self.seed, 0, 2**32 - 1)
         _whole("epochs", self.epochs, 1, 10**6)
         _whole("members", self.members, 1, 64)
+        _whole("width", self.width, 4, 2048)
         _whole("samples", self.samples, 2, 1024)
         _whole("power", self.power, 1, 2)
         _between("minutes", self.minutes, 0, math.inf)

@@ -37,7 +37,7 @@ class Size:
 
 def size_for(rows: int, options: FitOptions) -> Size:
     """Larger tables get a wider network and a longer fit, though less than in proportion."""
-    width = 128 if rows > 30_000 or METHODS[options.method].dropout else 48
+    width = options.width or (128 if rows > 30_000 or METHODS[options.method].dropout else 48)
     batch = min(rows, 128 if rows < 4_000 else 256 if rows < 200_000 else 512)
     steps = int(np.clip(35 * math.sqrt(rows), 2_000, 15_000))
     if options.epochs:

@@ -15,7 +15,8 @@ def ask(url: str, body: bytes | None = None) -> Any:
     """GET, or POST if there is a body. It goes direct, never through a proxy."""
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with direct.open(url, body, TIMEOUT_SECONDS) as reply:
+        request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+        with direct.open(request, timeout=TIMEOUT_SECONDS) as reply:
             return json.load(reply)
     except urllib.error.HTTPError as error:
         with error:

@@ -32,6 +32,7 @@ def columns(name: str, meaning: str) -> options.Decorator:
 @click.option("--epochs", type=int, help="Passes over the data.  [default: by its size]")
 @click.option("--minutes", type=float, help="Shorten the fit to at most this long.")
 @click.option("--members", type=int, help="Networks in the ensemble.")
+@click.option("--width", type=int, help="Units in each hidden layer.  [default: by size]")
 @click.option("--samples", type=int, help="MC-dropout masks.  [default: 32]")
 @click.option("--dropout", type=float, help="MC-dropout rate.  [default: 0.1]")
 @click.option("--lambda", "lambda_", type=float, help="Weight of the evidence regulariser.")
