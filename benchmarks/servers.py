@@ -24,7 +24,11 @@ from demur.remote import ask
 
 PEERS = Path(__file__).parent / "peers"
 PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pydantic", "python-dateutil"]
-PACKAGES = {"Mosec": "mosec==0.9.8", "KServe": "kserve==0.21.0", "MLServer": "mlserver==1.7.1"}
+PACKAGES = {
+    "Mosec": "mosec==0.9.8",
+    "KServe": "kserve==0.21.0",
+    "MLServer": "mlserver==1.7.1 opentelemetry-instrumentation-fastapi==0.55b1",
+}
 V1, V2 = "/v1/models/der:predict", "/v2/models/der/infer"
 MOSEC = "--address 127.0.0.1 --port {port} --log-level warning --timeout 20000"
 # For each server: its route, and its command in each configuration that is tried.
@@ -47,7 +51,7 @@ def python_for(server: str) -> str:
     python = str(environment / "bin" / "python")
     if not (environment / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        packages = [PACKAGES[server], "httptools", "uvloop", *PREDICTOR_NEEDS]
+        packages = [*PACKAGES[server].split(), "httptools", "uvloop", *PREDICTOR_NEEDS]
         install = [python, "-m", "pip", "install", "--quiet"]
         subprocess.run([*install, *packages], check=True)
         # The same ONNX Runtime for all. Inference needs none of the libraries that it pins.

@@ -15,6 +15,8 @@ class MemberLinear(nn.Module):
 
     def forward(self, features: Tensor, gates: Tensor | None = None) -> Tensor:
         weight = self.weight if gates is None else self.weight * gates
+        if self.training:
+            return torch.baddbmm(self.bias, features.expand(len(weight), -1, -1), weight)
         # With one matrix, all dropout masks go through a single product.
         return features @ (weight[0] if len(weight) == 1 else weight) + self.bias
 

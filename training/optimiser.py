@@ -1,5 +1,6 @@
 """Muon for weights that have an axis of members. torch's own takes single matrices only."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
@@ -10,6 +11,7 @@ MOMENTUM = 0.95
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
 ITERATIONS = 4
 STEP_SIZE = 0.2
+WORTH_BFLOAT16 = 64
 
 
 class MemberMuon:
@@ -32,8 +34,18 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT if tall else matrices
     wide = wide / (wide.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    if min(wide.shape[1:]) >= WORTH_BFLOAT16 and _has_bfloat16(wide.device):
+        wide = wide.bfloat16()
     for _ in range(ITERATIONS):
         square = wide @ wide.mT
         polynomial = torch.baddbmm(square, square, square, beta=CUBIC, alpha=QUINTIC)
         wide = torch.baddbmm(wide, polynomial, wide, beta=LINEAR)
     return wide.mT if tall else wide
+
+
+@functools.cache
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

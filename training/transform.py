@@ -8,7 +8,7 @@ from scipy import stats
 
 from demur.arrays import Floats, Indices, Singles
 from demur.errors import DemurError, quoted
-from demur.manifest import Target
+from demur.manifest import Target, Transform
 from demur.models.losses import gaussian_nll, whiten
 from demur.targets import Units
 from demur.training.describe import trimmed
@@ -45,9 +45,11 @@ def candidates(name: str, values: Floats, transform: str, markers: tuple[str, ..
     }
     found = []
     for power in powers:
-        needs_shift = power != 1 and (power > 0 or low == 0)
-        shift = float(np.quantile(values[values > 0], 0.02)) if needs_shift else 0.0
-        plain = Target(**shared, power=power, shift=shift, center=0, scale=1)
+        curve = None
+        if power != 1:
+            shift = 0.0 if low else float(np.quantile(values[values > 0], 0.02))
+            curve = Transform(power=power, shift=shift, low=low, high=high)
+        plain = Target(**shared, transform=curve, center=0, scale=1)
         curved = Units([plain]).standardise(core[:, None])
         spread = {"center": float(curved.mean()), "scale": float(curved.std())}
         found.append(plain.model_copy(update=spread))

@@ -18,15 +18,20 @@ METADATA_KEY = "demur"
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Target(Record):
-    """The graph predicts (transform(value) - center) / scale.
+class Transform(Record):
+    """(value + shift) ** power between low and high. A power of 0 means the logarithm."""
 
-    The transform is (value + shift) ** power, where a power of 0 means the logarithm.
-    """
+    power: float
+    shift: float
+    low: float
+    high: float
+
+
+class Target(Record):
+    """The graph predicts (transform(value) - center) / scale."""
 
     name: str
-    power: float = 1
-    shift: float = 0
+    transform: Transform | None = None
     center: float
     scale: PositiveFloat
     floor: float | None = None

@@ -10,7 +10,6 @@ from demur.methods import METHODS
 # An error this close to a constant's is no gain worth having.
 NO_BETTER = 0.97
 NO_BETTER_WORDS = "This model does not beat a constant: the inputs tell it little or nothing."
-_TRANSFORMS = {0.5: "its square root", 0.0: "its logarithm"}
 
 
 def number(value: float | None) -> str:
@@ -46,8 +45,8 @@ def method_line(manifest: Manifest) -> str:
         f"{manifest.members} dropout masks" if manifest.sampling == "mc_dropout" else "one pass"
     )
     targets = [
-        target.name + (f" (through {_TRANSFORMS[target.power]})" if target.power != 1 else "")
-        for target in manifest.targets
+        t.name + (f" (through its {'root' if t.transform.power else 'log'})" if t.transform else "")
+        for t in manifest.targets
     ]
     how = METHODS[manifest.method].summary if manifest.method in METHODS else "unknown method"
     return f"Predicts {', '.join(targets)} with {manifest.method}: {how}, {passes}."

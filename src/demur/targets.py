@@ -5,10 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from demur.arrays import Floats
-from demur.manifest import Target
-
-# Keeps the exponential, and its square, finite on a wild input.
-LARGEST_EXPONENT = 200.0
+from demur.manifest import Target, Transform
 
 
 class Units:
@@ -21,13 +18,12 @@ class Units:
         self.cap = np.array([np.inf if t.cap is None else t.cap for t in targets])
         self._floored = any(target.floor is not None for target in targets)
         self._capped = any(target.cap is not None for target in targets)
-        self._curved = [(at, target) for at, target in enumerate(targets) if target.power != 1]
+        self._curves = [(at, Curve(t.transform)) for at, t in enumerate(targets) if t.transform]
 
     def standardise(self, values: Floats) -> Floats:
         values = values.copy()
-        for at, target in self._curved:
-            shifted = np.maximum(values[..., at] + target.shift, np.exp(-LARGEST_EXPONENT))
-            values[..., at] = shifted**target.power if target.power else np.log(shifted)
+        for at, curve in self._curves:
+            values[..., at] = curve.apply(values[..., at])
         values -= self.center
         values /= self.scale
         return values
@@ -35,13 +31,8 @@ class Units:
     def restore(self, standard: Floats) -> Floats:
         values: Floats = standard * self.scale
         values += self.center
-        for at, target in self._curved:
-            curved = values[..., at]
-            if target.power:
-                shifted = np.maximum(curved, 0) ** (1 / target.power)
-            else:
-                shifted = np.exp(np.minimum(curved, LARGEST_EXPONENT))
-            values[..., at] = shifted - target.shift
+        for at, curve in self._curves:
+            values[..., at] = curve.undo(values[..., at])
         if self._floored:
             np.maximum(values, self.floor, out=values)
         if self._capped:
@@ -50,11 +41,46 @@ class Units:
 
     def slope(self, values: Floats) -> Floats:
         """The targets' units per standard unit, at these values."""
-        if not self._curved:
+        if not self._curves:
             return self.scale
         slope = np.ones_like(values)
-        for at, target in self._curved:
-            shifted = np.maximum(values[..., at] + target.shift, np.exp(-LARGEST_EXPONENT))
-            slope[..., at] = shifted ** (1 - target.power) / (target.power or 1)
+        for at, curve in self._curves:
+            slope[..., at] = curve.slope(values[..., at])
         slope *= self.scale
         return slope
+
+
+class Curve:
+    """A logarithm or a root over the training values, and a straight line on either side.
+
+    Without the lines, a wild input would get an astronomical bound or a vanishing spread.
+    """
+
+    def __init__(self, transform: Transform) -> None:
+        self._power, self._shift = transform.power, transform.shift
+        self._values = transform.low + self._shift, transform.high + self._shift
+        self._curved = self._bend(np.array(self._values))
+
+    def apply(self, values: Floats) -> Floats:
+        shifted = values + self._shift
+        inside = _between(shifted, *self._values)
+        return self._bend(inside) + (shifted - inside) / self._slope(inside)
+
+    def undo(self, curved: Floats) -> Floats:
+        inside = _between(curved, *self._curved)
+        shifted = inside ** (1 / self._power) if self._power else np.exp(inside)
+        return np.asarray(shifted + (curved - inside) * self._slope(shifted) - self._shift)
+
+    def slope(self, values: Floats) -> Floats:
+        return self._slope(_between(values + self._shift, *self._values))
+
+    def _bend(self, shifted: Floats) -> Floats:
+        return shifted**self._power if self._power else np.log(shifted)
+
+    def _slope(self, shifted: Floats) -> Floats:
+        return shifted ** (1 - self._power) / self._power if self._power else shifted
+
+
+def _between(values: Floats, low: float, high: float) -> Floats:
+    # np.clip takes several times as long on a few rows.
+    return np.minimum(np.maximum(values, low), high)

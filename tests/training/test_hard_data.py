@@ -111,11 +111,14 @@ def test_prices_get_skewed_intervals_and_the_dearest_are_not_simply_deferred():
 
     model, rows = train(prices(3_000, 0)), prices(2_000, 1)
     result = model.predict(rows)
-    assert model.manifest.targets[0].power == 0
+    assert model.manifest.targets[0].transform.power == 0
     assert (result.upper - result.prediction > result.prediction - result.lower).all()
     assert np.median(result.aleatoric / result.prediction) == pytest.approx(0.15, rel=0.15)
     assert result.defer[rows["y"] > rows["y"].quantile(0.9)].mean() < 0.3
     assert rows["c"].filter(result.defer).median() > 1.3
+    wild = model.predict([[40, 0, 0], [-40, 0, 0]])
+    assert (wild.upper < 1e4 * rows["y"].max()).all()
+    assert (wild.epistemic > 1).all()
     # The true density's NLL, which has the transform's Jacobian in it.
     best = np.log(0.15) + 1.419 + rows["y"].log().mean()
     assert demur.evaluate(model, rows)["nll"] == pytest.approx(best, abs=0.1)
