@@ -27,7 +27,8 @@ PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pydantic", "python-dateutil"]
 PACKAGES = {
     "Mosec": "mosec==0.9.8",
     "KServe": "kserve==0.21.0",
-    "MLServer": "mlserver==1.7.1 opentelemetry-instrumentation-fastapi==0.55b1",
+    "MLServer": "mlserver==1.7.1 opentelemetry-instrumentation-fastapi==0.55b1 "
+    "opentelemetry-instrumentation-grpc==0.55b1 opentelemetry-exporter-otlp-proto-grpc==1.34.1",
 }
 V1, V2 = "/v1/models/der:predict", "/v2/models/der/infer"
 MOSEC = "--address 127.0.0.1 --port {port} --log-level warning --timeout 20000"

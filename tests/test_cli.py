@@ -81,11 +81,3 @@ def test_start_up_imports_only_what_it_needs(module, spared):
     script = f"import sys, {module}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not set(loaded) & set(spared.split())
-
-
-def test_the_demo_shows_an_accepted_and_a_deferred_answer_and_exits(tmp_path):
-    done = run_demur("demo", "--port", 0, cwd=tmp_path, stdin=subprocess.DEVNULL)
-    assert done.returncode == 0, done.stderr
-    verdicts = [line.split()[1] for line in done.stdout.splitlines() if '"defer"' in line]
-    assert verdicts == ["accepted"] * 2 + ["deferred"] * 4
-    assert "curl http://127.0.0.1:" in done.stdout

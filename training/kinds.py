@@ -70,8 +70,16 @@ def draft_column(series: pl.Series, kind: str, markers: tuple[str, ...]) -> Colu
     name = series.name.strip()
     if kind == "category":
         return CategoryColumn(name=name, missing=markers, levels=common_levels(series, markers))
-    drafts: dict[str, type[Column]] = {"date": DateColumn, "time": TimeColumn}
-    return drafts.get(kind, NumberColumn)(name=name, missing=markers)
+    if kind in ("date", "time"):
+        return (DateColumn if kind == "date" else TimeColumn)(name=name, missing=markers)
+    return NumberColumn(name=name, missing=markers, percent=_all_percentages(series, markers))
+
+
+def _all_percentages(series: pl.Series, markers: tuple[str, ...]) -> bool:
+    if series.dtype != pl.String or not (signed := series.str.contains("%", literal=True)).any():
+        return False
+    others = series.filter(~signed & ~series.str.strip_chars().is_in(markers))
+    return not others.str.contains("[1-9]").any()
 
 
 def common_levels(

@@ -29,11 +29,15 @@ class Labelled:
     label: str
     columns: list[Column]
     values: Floats
-    target_names: list[str]
+    target_columns: list[NumberColumn]
     targets: Floats
     """[rows, targets], with NaN where a row lacks one."""
     numbers: Indices
     groups: Groups | None = None
+
+    @property
+    def target_names(self) -> list[str]:
+        return [column.name for column in self.target_columns]
 
 
 class _Loaded:
@@ -94,7 +98,7 @@ def read_for_training(
 ) -> Labelled:
     loaded = _Loaded(data, options, say)
     table, frame, markers = loaded.table, loaded.batch.frame, options.markers
-    targets, ignored, categorical, numeric, split_by = _roles(table, asked, say)
+    targets, ignored, categorical, numeric, split_by = _roles(table, asked)
     kind = {
         name: "category" if name in categorical else kinds.kind_of(frame[name], markers)
         for name in table.names
@@ -102,10 +106,13 @@ def read_for_training(
     } | dict.fromkeys(numeric, "number")
     for name in targets:
         if kind[name] not in ("number", "empty"):
+            numbers = [other.strip() for other in kind if kind[other] == "number"]
             raise DemurError(
                 f"the target {quoted(name)} does not hold numbers, and demur predicts numbers; "
-                "name a numeric column with --target"
+                f"name a numeric column with --target: {listed(numbers, 12) or 'there is none'}"
             )
+    if not asked.target:
+        say(f"Predicting the last column, {listed(targets)}; --target names another.")
     inputs = [name for name in kind if name not in targets]
     inputs = [name for name in inputs if name not in split_by or kind[name] == "date"]
     drafts = [kinds.draft_column(frame[name], kind[name], markers) for name in targets + inputs]
@@ -126,7 +133,7 @@ def read_for_training(
         table.label,
         [drafts[at] for at in used],
         values[np.ix_(keep, np.array(used))],
-        [name.strip() for name in targets],
+        [draft for draft in drafts[: len(targets)] if isinstance(draft, NumberColumn)],
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
         loaded.groups(asked.split_by, keep, "--split-by"),
@@ -142,21 +149,21 @@ def read_for_model(
 ) -> Labelled:
     """`group_by` is a column's name, and the option that asked for it."""
     loaded = _Loaded(data, options, say)
-    targets = [NumberColumn(name=t.name, missing=t.missing) for t in manifest.targets]
+    targets = [target.column for target in manifest.targets]
     values, _ = loaded.read([*targets, *manifest.columns])
     keep = loaded.labelled_rows(values[:, : len(targets)])
     return Labelled(
         loaded.table.label,
         list(manifest.columns),
         values[keep, len(targets) :],
-        [target.name for target in targets],
+        targets,
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
         loaded.groups(group_by[0], keep, group_by[1]),
     )
 
 
-def _roles(table: Table, asked: kinds.ColumnOptions, say: Say) -> list[list[str]]:
+def _roles(table: Table, asked: kinds.ColumnOptions) -> list[list[str]]:
     """The columns that are targets, ignored, categorical, numeric and split by."""
     roles = {
         option: kinds.find_columns(getattr(asked, option), table.names, f"--{option}")
@@ -169,7 +176,6 @@ def _roles(table: Table, asked: kinds.ColumnOptions, say: Say) -> list[list[str]
         roles["target"] = [name for name in table.names if name not in roles["ignore"]][-1:]
         if not roles["target"]:
             raise DemurError("--ignore leaves no column")
-        say(f"Predicting the last column, {listed(roles['target'])}; --target names another.")
     clashes = [("target", other) for other in ("ignore", "categorical", "split-by")]
     for one, other in (*clashes, ("categorical", "numeric"), ("ignore", "numeric")):
         if both := [name for name in roles[one] if name in roles[other]]:

@@ -20,6 +20,7 @@ from demur.training.fit import Batch, Schedule, fit
 from demur.training.options import DEFAULT_DROPOUT, DEFAULT_SAMPLES, FitOptions
 
 LARGEST_FOLD = 2_500
+FEWEST_STEPS = 300
 ROWS_AT_ONCE = 512
 # In standard deviations. Caps what one wrong label adds to a measure of error.
 LARGEST_ERROR = 10.0
@@ -41,6 +42,8 @@ def size_for(rows: int, options: FitOptions) -> Size:
     batch = min(rows, 128 if rows < 4_000 else 256 if rows < 200_000 else 512)
     steps = int(np.clip(35 * math.sqrt(rows), 2_000, 15_000))
     if options.epochs:
+        # A few epochs of a small table still need enough steps to learn anything.
+        batch = min(batch, max(8, options.epochs * rows // FEWEST_STEPS))
         steps = math.ceil(options.epochs * rows / batch)
     return Size(options.members or (8 if options.method == "der" else 1), width, batch, steps)
 

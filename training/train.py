@@ -74,8 +74,8 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
     ]
     notice("\n".join(column_lines(columns)), quiet)
     candidates = [
-        transform.candidates(name, truth[:, at], fitting.transform, reading.markers)
-        for at, name in enumerate(table.target_names)
+        transform.candidates(column, truth[:, at], fitting.transform)
+        for at, column in enumerate(table.target_columns)
     ]
     encoder, fitted = Encoder(columns), values[fit]
     if not encoder.width:

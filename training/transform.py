@@ -7,6 +7,7 @@ import torch
 from scipy import stats
 
 from demur.arrays import Floats, Indices, Singles
+from demur.columns import NumberColumn
 from demur.errors import DemurError, quoted
 from demur.manifest import Target, Transform
 from demur.models.losses import gaussian_nll, whiten
@@ -22,9 +23,9 @@ PILOT = Size(members=2, width=32, batch=256, steps=300)
 PILOT_ROWS = 20_000
 
 
-def candidates(name: str, values: Floats, transform: str, markers: tuple[str, ...]) -> list[Target]:
+def candidates(column: NumberColumn, values: Floats, transform: str) -> list[Target]:
     """The target under each transform worth trying. The first is the one to fall back on."""
-    values = values[~np.isnan(values)]
+    name, values = column.name, values[~np.isnan(values)]
     if len(values) < 2 or values.min() == values.max():
         raise DemurError(f"the target {quoted(name)} has one value or none, so nothing to learn")
     core, low, high = trimmed(values), float(values.min()), float(values.max())
@@ -38,7 +39,8 @@ def candidates(name: str, values: Floats, transform: str, markers: tuple[str, ..
     bound_share = max(BOUND_SHARE, 10 / len(values))
     shared = {
         "name": name,
-        "missing": markers,
+        "missing": column.missing,
+        "percent": column.percent,
         "floor": low if at_low >= bound_share else 0.0 if low >= 0 else None,
         "cap": high if at_high >= bound_share else None,
         "piled": max(at_low, at_high, np.mean(values == np.median(values)) / 5) >= PILED_SHARE,

@@ -74,6 +74,8 @@ def number_readings(text: str) -> Readings:
     divisor = 1
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
     if text.endswith("%"):
         text, divisor = text[:-1].rstrip(), 100
     text = _CURRENCY.sub(r"\1", text)

@@ -56,6 +56,7 @@ class NumberColumn(BaseColumn):
     """Encoded as (asinh((value - origin) / knee) - center) / scale, which tames heavy tails."""
 
     kind: Literal["number"] = "number"
+    percent: bool = Field(default=False, description="Training wrote 0.12 as 12%.")
     low: float = 0
     high: float = 0
     origin: float = 0
@@ -71,6 +72,11 @@ class NumberColumn(BaseColumn):
             # With no convention known, 1.234 is read as JSON and Python would read it.
             mark = convention or (None if "," in text else ".")
             value = cells.settle(readings, mark, cell, "number")
+            if "%" in text and value and not self.percent:
+                raise DemurError(
+                    f"{quoted(cell)} could be {value:g} or {100 * value:g}; "
+                    "this column's other values have no percent sign, so write it as they are"
+                )
         if math.isinf(value):
             raise DemurError(f"{quoted(cell)} is not a finite number")
         return math.nan if value in self.blank_numbers else value

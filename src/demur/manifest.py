@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from demur.arrays import Codes
-from demur.columns import Column, Record
+from demur.columns import Column, NumberColumn, Record
 from demur.errors import DemurError, quoted
 
 FORMAT = 1
@@ -40,6 +40,12 @@ class Target(Record):
         default=False, description="Many training values sit on the floor or the cap."
     )
     missing: tuple[str, ...] = ()
+    percent: bool = False
+
+    @property
+    def column(self) -> NumberColumn:
+        """Reads this target's cells."""
+        return NumberColumn(name=self.name, missing=self.missing, percent=self.percent)
 
 
 class Split(Record):

@@ -58,9 +58,10 @@ def policy_line(manifest: Manifest) -> str:
         return "Its policy is not certified, so it cannot be served before `demur calibrate`."
     novel = "A case goes to a person when it is unlike the training data, or"
     if policy.kind == "budget":
+        relative = " for its size" * any(target.transform for target in manifest.targets)
         return (
-            f"{novel} among the most uncertain: about {percent(policy.review_budget)} of ordinary "
-            "cases in all. That promises a workload, not an accuracy."
+            f"{novel} among the most uncertain{relative}: about {percent(policy.review_budget)} "
+            "of ordinary cases in all. That promises a workload, not an accuracy."
         )
     if policy.kind == "thresholds":
         limits = [

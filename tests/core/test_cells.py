@@ -29,7 +29,7 @@ NUMBER, DATE = NumberColumn(name="x", missing=("-200", "unknown")), DateColumn(n
         ("(1,200.50)", -1200.5),
         ("-$5.25", -5.25),
         ("12,5 €", 12.5),
-        ("12%", 0.12),
+        ("4.5-", -4.5),
         ("007", 7),
         (".5", 0.5),
         ("\N{FULLWIDTH DIGIT ONE}\N{FULLWIDTH DIGIT TWO}", 12),
@@ -55,6 +55,12 @@ def test_spellings_of_a_missing_value(cell):
 def test_what_is_not_a_number_is_refused(cell):
     with pytest.raises(DemurError):
         NUMBER.read(cell)
+
+
+def test_a_percent_sign_needs_a_column_of_percentages():
+    assert NumberColumn(name="x", percent=True).read("12,5 %") == 0.125
+    with pytest.raises(DemurError, match=r"0\.12 or 12"):
+        NUMBER.read("12%")
 
 
 def test_a_number_with_two_readings_needs_a_convention():

@@ -115,6 +115,7 @@ def test_ordinary_variation_reads_as_the_clean_file(tmp_path, name):
 def workbook(path, *sheets):
     with xlsxwriter.Workbook(path, {"default_date_format": "dd/mm/yyyy"}) as book:
         book.add_worksheet("Φύλλο1")
+        book.add_worksheet("notes").write_column(0, 0, ["From the survey", "Prices in euros"])
         for name in sheets:
             sheet = book.add_worksheet(name)
             sheet.write(0, 1, "Sales")
@@ -210,6 +211,13 @@ def test_values_with_two_readings_are_never_guessed(tmp_path, content, message, 
 def test_a_broken_file_gets_its_cause(tmp_path, content, message):
     with pytest.raises(DemurError, match=message):
         read(saved(tmp_path, content))
+
+
+def test_percentages_are_fractions_unless_the_column_mixes_spellings(tmp_path):
+    content = "rate,price\n12.5%,1\n0,2\nNA,3\n"
+    assert read(saved(tmp_path, content)).values[:2, 0].tolist() == [0.125, 0]
+    with pytest.raises(DemurError, match=r"row 2, column 'rate': '12\.5%' could be"):
+        read(saved(tmp_path, content + "8,4\n"))
 
 
 def test_a_sensor_log_with_every_quirk_at_once(tmp_path):

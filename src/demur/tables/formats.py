@@ -89,7 +89,9 @@ def read_spreadsheet(path: Path, label: str, options: ReadOptions) -> Table:
             }
     except python_calamine.CalamineError as error:
         raise DemurError(f"it is not a whole xlsx workbook ({error})") from error
-    used = [name for name, sheet in sheets.items() if sheet.height]
+    filled = [name for name, sheet in sheets.items() if sheet.height]
+    # A sheet of one column beside a wider one holds notes.
+    used = [name for name in filled if min(sheets[name].width, sheets[name].height) > 1] or filled
     if options.sheet is not None and options.sheet not in sheets:
         raise DemurError(f"no sheet {quoted(options.sheet)}; {suggestion(options.sheet, sheets)}")
     if options.sheet is None and len(used) > 1:
