@@ -25,7 +25,7 @@ gpu-check: .venv/.dev
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "demur needs Python 3.11 or later; set PYTHON")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv .venv || { rm -f $@; exit 1; }
 
 .venv/.train: pyproject.toml requirements-dev.txt | $(BIN)/python
 	@echo "Installing demur into .venv; the first time takes a few minutes."

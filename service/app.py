@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 
 import demur
 from demur.errors import quoted
-from demur.service.jobs import Codec, Refusal, Reply
+from demur.service.jobs import Codec, Headers, Refusal, Reply
 from demur.service.openapi import describe_api
 from demur.service.registry import Registry
 from demur.service.served import Served
@@ -120,22 +120,21 @@ def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
 
 async def _predict(request: Request, served: Served, codec: Codec) -> Response:
     """Ignores Content-Type, since plain `curl -d` and Triton's client do not send a true one."""
-    headers, caller, body = dict(request.scope["headers"]), AsgiCaller(), bytearray()
-    refusal = served.admit(headers, int(headers.get(b"content-length", 0)))
     try:
-        if refusal is None:
-            async for chunk in request.stream():
-                body += chunk
-                if (refusal := served.admit(headers, len(body))) is not None:
-                    break
+        return _response(await _reply_to(request, served, codec))
     except ClientDisconnect:
         return Response(status_code=CALLER_LEFT)
-    if refusal is not None:
-        served.refuse(refusal, caller)
-        return _response(caller.replied.result())
+    except asyncio.CancelledError:
+        return _response(Refusal(503, "the service is shutting down; retry").reply())
 
-    served.predict(codec, headers, bytes(body), caller)
-    del body
+
+async def _reply_to(request: Request, served: Served, codec: Codec) -> Reply:
+    headers, caller = dict(request.scope["headers"]), AsgiCaller()
+    try:
+        served.predict(codec, headers, await _receive(request, served, headers), caller)
+    except Refusal as refusal:
+        served.refuse(refusal, caller)
+        return caller.replied.result()
     # With the body read, the next message can only be that the caller has left.
     leaving = asyncio.ensure_future(request.receive())
     try:
@@ -145,8 +144,25 @@ async def _predict(request: Request, served: Served, codec: Codec) -> Response:
         leaving.cancel()
         caller.replied.cancel()
     if caller.has_left():
-        return Response(status_code=CALLER_LEFT)
-    return _response(caller.replied.result())
+        raise ClientDisconnect
+    return caller.replied.result()
+
+
+async def _receive(request: Request, served: Served, headers: Headers) -> bytes:
+    """The body, unless a limit is passed before it starts or while it arrives."""
+    body, stream = bytearray(), request.stream()
+    declared = int(headers.get(b"content-length", 0))
+    try:
+        while (refusal := served.admit(headers, max(declared, len(body)))) is None:
+            if not (chunk := await anext(stream)):
+                return bytes(body)
+            body += chunk
+            served.uploading += len(chunk)
+        raise refusal
+    finally:
+        served.uploading -= len(body)
+        body.clear()
+        await stream.aclose()
 
 
 def _response(reply: Reply) -> Response:

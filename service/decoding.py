@@ -1,7 +1,7 @@
 """JSON bodies to typed requests, with errors that say what to change."""
 
-import difflib
 import json
+import re
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -11,6 +11,9 @@ from demur.service.jobs import Parameters, Refusal
 
 Request = TypeVar("Request", bound=msgspec.Struct)
 PARAMETERS = Parameters.__struct_fields__
+_STEMS = ("param", "maxal", "maxep", "maxun", "oninv", "dryrun")
+# Each array or object costs far more memory decoded than it takes in a body.
+MOST_CONTAINERS = 1_000_000
 
 
 class JsonDecoder(Generic[Request]):
@@ -20,6 +23,8 @@ class JsonDecoder(Generic[Request]):
         self._strict = msgspec.json.Decoder(kind).decode
 
     def decode(self, body: bytes) -> Request:
+        if len(body) > MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > MOST_CONTAINERS:
+            raise Refusal(413, "the body has over a million arrays and objects; send it in parts")
         try:
             return self._strict(body)
         except (ValueError, RecursionError):
@@ -42,11 +47,16 @@ class JsonDecoder(Generic[Request]):
     def _without_extras(self, document: dict[str, Any]) -> dict[str, Any]:
         """Other keys are ignored, unless that would silently drop a threshold."""
         known = self._kind.__struct_fields__
-        for key in list(document)[:100]:
-            misspelt = difflib.get_close_matches(key[:50], ["parameters"], cutoff=0.7)
-            if key not in known and (key in PARAMETERS or misspelt):
+        for key, value in document.items():
+            nested = list(value) if isinstance(value, dict) else []
+            if key not in known and any(map(resembles_a_parameter, [key, *nested])):
                 raise Refusal(422, f'{quoted(key)} is out of place; options go in "parameters"')
         return {key: value for key, value in document.items() if key in known}
+
+
+def resembles_a_parameter(key: str) -> bool:
+    letters = re.sub("[^a-z]", "", key[:40].casefold())
+    return letters.startswith(_STEMS)
 
 
 def read_parameters(given: dict[str, Any] | None) -> Parameters | None:

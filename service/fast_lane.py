@@ -8,16 +8,18 @@ import time
 from collections.abc import Mapping
 from typing import Any, cast
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
     RequestResponseCycle,
 )
 
-from demur.service.jobs import Codec, Reply
-from demur.service.served import Served
+from demur.service.jobs import Codec, Refusal, Reply
+from demur.service.served import SMALL_UPLOAD_BYTES, Served
 
-UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding", b"upgrade"})
+UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding"})
+MOST_HEAD_BYTES = 64 << 10
 MOST_PIPELINED = 2_048
 _UNWATCHED = asyncio.Event()
 
@@ -53,7 +55,7 @@ class FastLane(HttpToolsProtocol):
         self._exchange: Exchange | None = None
         self._running: RequestResponseCycle | None = None
         self._heads: tuple[object, object, bytes] = (None, None, b"")
-        self._active, self._unsent = time.monotonic(), 0
+        self._active, self._unsent, self._head_bytes = time.monotonic(), 0, 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -69,7 +71,26 @@ class FastLane(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._active = time.monotonic()
-        super().data_received(data)
+        self._head_bytes += len(data)
+        if self.timeout_keep_alive_task is not None:
+            self._unset_keepalive_if_required()
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                # Clients that offer HTTP/2 expect an answer in HTTP/1.1 if it is declined.
+                data = self._head_without_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError:
+                self.send(Refusal(400, "the request is not valid HTTP/1.1").reply(), False)
+                return
+        if self._head_bytes > MOST_HEAD_BYTES:
+            self.send(Refusal(431, "the request's headers are over 64 KB").reply(), False)
+
+    def _head_without_upgrade(self) -> bytes:
+        method = self.parser.get_method().replace(b"CONNECT", b"GET")
+        lines = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([b"%s %s HTTP/1.1" % (method, self.url), *lines, b"", b""])
 
     def on_message_begin(self) -> None:
         self.url, self.headers, self._exchange = b"", [], None
@@ -79,6 +100,8 @@ class FastLane(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         route, fields, parser = self._routes.get(self.url), dict(self.headers), self.parser
+        if parser.should_upgrade():
+            return
         if (
             route is not None
             and (self.cycle is None or self.cycle.response_complete)
@@ -88,7 +111,8 @@ class FastLane(HttpToolsProtocol):
             and parser.get_method() == b"POST"
             and parser.should_keep_alive()
             and parser.get_http_version() == "1.1"
-            and route[0].admit(fields, int(fields.get(b"content-length", 0))) is None
+            and (size := int(fields.get(b"content-length", 0))) <= SMALL_UPLOAD_BYTES
+            and route[0].admit(fields, size) is None
         ):
             self._fields, self._exchange = fields, Exchange(self, route)
             self.cycle = cast(Any, self._exchange)
@@ -105,14 +129,17 @@ class FastLane(HttpToolsProtocol):
         self.headers = list(self.headers)
 
     def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
         if self._exchange is None:
             super().on_body(body)
         else:
             self._exchange.chunks.append(body)
 
     def on_message_complete(self) -> None:
+        self._head_bytes = 0
         if (exchange := self._exchange) is None:
-            super().on_message_complete()
+            if not self.parser.should_upgrade():
+                super().on_message_complete()
             return
         served, codec = exchange.route
         body, exchange.chunks, exchange.more_body = b"".join(exchange.chunks), [], False

@@ -10,7 +10,7 @@ from demur.instances import InstanceReader
 from demur.model import Model
 from demur.policy import REASONS
 from demur.predictions import NUMBERS, Predictions
-from demur.service.decoding import PARAMETERS, JsonDecoder, read_parameters
+from demur.service.decoding import JsonDecoder, read_parameters, resembles_a_parameter
 from demur.service.instances_codec import certified, check_count, most_instances
 from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
 from demur.service.tensors import Tensor, TensorParameters, pack_strings
@@ -25,8 +25,9 @@ class WantedOutput(msgspec.Struct, gc=False):
     parameters: TensorParameters | None = None
 
 
-class InferRequest(msgspec.Struct, gc=False):
+class InferRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     inputs: list[Tensor]
+    model_name: str | None = None
     id: str | None = None
     outputs: list[WantedOutput] | None = None
     parameters: dict[str, Any] | None = None
@@ -79,8 +80,9 @@ class InferenceCodec:
         rows = self._read(request.inputs, memoryview(body)[int(length) :])
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
-        own = {k: v for k, v in given.items() if k in PARAMETERS or k.startswith("max_")}
-        context = request.id, self._wanted(request.outputs, given.get("binary_data_output") is True)
+        own = {k: v for k, v in given.items() if resembles_a_parameter(k)}
+        identifier = request.id and request.id.encode(errors="replace").decode()
+        context = identifier, self._wanted(request.outputs, given.get("binary_data_output") is True)
         return Decoded(len(rows.values), rows.values, rows.problems, read_parameters(own), context)
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:

@@ -49,6 +49,8 @@ class Registry:
     def _add(self, path: Path, settings: Settings) -> None:
         if path.stem in self.models:
             raise DemurError(f"two model files are named {quoted(path.stem)}; rename one")
+        if not path.stem.isprintable():
+            raise DemurError(f"{quoted(path.stem)} cannot be a name in a URL; rename the file")
         model = load(path, settings.device)
         self.models[model.name] = Served(model, settings)
         why = model.graph.runner.why_not_cuda

@@ -2,8 +2,9 @@
 
 import asyncio
 import collections
+import functools
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -18,7 +19,9 @@ from demur.service.settings import Settings
 
 # Work up to this long runs on the event loop, where it costs no hand-over between threads.
 INLINE_SECONDS = 0.001
-INLINE_BODY_BYTES = 16 << 10
+INLINE_BODY_BYTES, INLINE_TURN_BYTES = 16 << 10, 64 << 10
+# A body up to this size costs no more than its connection's own buffers.
+SMALL_UPLOAD_BYTES = 256 << 10
 # The thread takes this much of the queue at a time, so that replies keep flowing.
 BATCH_BYTES = 256 << 10
 # What a waiting request costs beyond its body, which also bounds how many can wait.
@@ -32,6 +35,9 @@ class Served:
         self.instances, self.inference = InstancesCodec(model), InferenceCodec(model)
         self._most_body = int(settings.max_body_mb * 2**20)
         self._most_queued = int(settings.max_queue_mb * 2**20)
+        self._most_uploading = max(self._most_queued, self._most_body)
+        self.uploading = 0
+        """Bytes received of large bodies that are not yet whole."""
         self._inline_rows = _warm_up(model)
         self._arrivals: list[Job] = []
         self._queue: collections.deque[Job] = collections.deque()
@@ -43,7 +49,8 @@ class Served:
         if size > self._most_body:
             limit = f"{self._most_body / 2**20:g} MB"
             return Refusal(413, f"the body is over the limit of {limit}; send it in parts")
-        if self.metrics.queue_bytes >= self._most_queued:
+        uploads_full = size > SMALL_UPLOAD_BYTES and self.uploading > self._most_uploading
+        if self.metrics.queue_bytes >= self._most_queued or uploads_full:
             return Refusal(429, f"the queue for {self.model.name} is full; retry shortly")
         if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
             return Refusal(415, "compressed bodies are not read; send it without Content-Encoding")
@@ -68,11 +75,12 @@ class Served:
 
     def _dispatch(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
-        started, small, rows = time.perf_counter(), [], 0
+        started, small, rows, budget = time.perf_counter(), [], 0, INLINE_TURN_BYTES
         for job in arrivals:
-            if len(job.body) > INLINE_BODY_BYTES:
+            if (size := len(job.body)) > INLINE_BODY_BYTES or size > budget:
                 self._enqueue(job)
                 continue
+            budget -= size
             batches.decode(self.model, job)
             if job.request is None:
                 self._reply(job, started)
@@ -108,10 +116,10 @@ class Served:
                 taken += len(job.body)
         if jobs:
             self._running, loop = True, asyncio.get_running_loop()
-            work = self._thread.submit(batches.answer, self.model, jobs)
-            work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._returned, jobs, work))
+            work = loop.run_in_executor(self._thread, batches.answer, self.model, jobs)
+            work.add_done_callback(functools.partial(self._returned, jobs))
 
-    def _returned(self, jobs: list[Job], work: Future[batches.Tally]) -> None:
+    def _returned(self, jobs: list[Job], work: asyncio.Future[batches.Tally]) -> None:
         self._running = False
         self._run_queue()
         self._finish(jobs, work.result())

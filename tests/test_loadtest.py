@@ -86,6 +86,11 @@ def test_latency_counts_from_when_a_request_was_due(slow_url):
     assert np.max(load.latencies) > 0.55
 
 
+def test_a_low_rate_is_reported_as_it_was(slow_url):
+    load = generate(slow_url, [b"200"], 1, 0.2, 0.01)
+    assert len(load.latencies) / load.seconds == pytest.approx(0.01)
+
+
 def test_errors_are_counted_apart(slow_url):
     load = generate(slow_url, [b"200", b"429"], 2, 0.2, 100)
     assert (len(load.latencies), load.errors) == (10, {"429": 10})

@@ -36,6 +36,8 @@ class BaseColumn(Record):
         """A cell's value, or a DemurError that says why it has none."""
         if isinstance(cell, dict | list | tuple | bytes):
             raise DemurError(f"{quoted(cell)} is not a single value")
+        if isinstance(cell, int) and cell.bit_length() > 1_000:
+            raise DemurError("it is too large a number")
         text = "" if cell is None else cells.fold(str(cell))
         return math.nan if text in self.blanks else self._read(cell, text, convention)
 

@@ -10,7 +10,10 @@ class DemurError(ValueError):
 
 def quoted(value: object, limit: int = 60) -> str:
     """A user's value as it appears in a message: on one line, and short."""
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (RecursionError, ValueError):
+        text = f"a huge {type(value).__name__}"
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

@@ -17,6 +17,7 @@ from demur.errors import DemurError, quoted
 _NUMBER_TYPES = frozenset({int, float})
 _CACHED_CELLS = 4_096
 _LONGEST_CACHED = 100
+_LONGEST_KEYS = 10_000
 
 
 class InstanceReader:
@@ -30,6 +31,7 @@ class InstanceReader:
             operator.itemgetter(*self._names) if len(columns) > 1 else lambda row: (row[first],)
         )
         self._plain = [isinstance(c, NumberColumn) and not c.blank_numbers for c in columns]
+        self._cached_match = functools.lru_cache(16)(self._match)
         self._all_plain = all(self._plain)
         self._read_text = [functools.lru_cache(_CACHED_CELLS)(column.read) for column in columns]
 
@@ -78,8 +80,14 @@ class InstanceReader:
     def _cells(self, instance: object) -> list[Any]:
         if isinstance(instance, Mapping):
             by_text = {str(key): cell for key, cell in instance.items()}
-            return [by_text[name] for name in match_names(self._names, list(by_text))]
-        if not isinstance(instance, list | tuple | np.ndarray):
+            keys = tuple(by_text)
+            match = self._match if sum(map(len, keys)) > _LONGEST_KEYS else self._cached_match
+            if isinstance(names := match(keys), str):
+                raise DemurError(names)
+            return [by_text[name] for name in names]
+        if isinstance(instance, np.ndarray):
+            instance = instance.tolist()
+        if not isinstance(instance, list | tuple):
             raise DemurError(
                 f"{quoted(instance)} is not an instance; send an object by column name, "
                 "or an array of values in the model's column order"
@@ -90,6 +98,13 @@ class InstanceReader:
                 + ", ".join(self._names[:20])
             )
         return list(instance)
+
+    def _match(self, keys: tuple[str, ...]) -> list[str] | str:
+        """The key for each column, or why there is none."""
+        try:
+            return match_names(self._names, keys)
+        except DemurError as error:
+            return str(error)
 
     def _read_column(self, at: int, cells: list[Any], problems: dict[int, Problem]) -> list[float]:
         column, read_text, plain = self._columns[at], self._read_text[at], self._plain[at]

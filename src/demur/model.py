@@ -143,6 +143,9 @@ class Model:
 
     def _read_array(self, array: np.ndarray) -> Rows:
         width = len(self.columns)
+        if np.ma.is_masked(array):
+            array = np.array(array.tolist(), object)
+        array = np.asarray(array)
         if array.ndim == 1:
             array = array[:, None] if width == 1 else array[None]
         if array.shape[1] != width:

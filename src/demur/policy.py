@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -68,8 +69,8 @@ def limits_for(
             raise DemurError(f"{option} cannot apply: this model's method gives no {part} part")
         limits[part] = per_target(value, targets, option)
         for limit in limits[part]:
-            if limit is not None and not 0 <= limit < math.inf:
-                raise DemurError(f"{option} must be a finite number, 0 or more, not {limit}")
+            if limit is not None and not (isinstance(limit, Real) and 0 <= float(limit) < math.inf):
+                raise DemurError(f"{option} must be finite and 0 or more, not {quoted(limit)}")
     return limits
 
 
@@ -77,6 +78,7 @@ def per_target(value: Any, targets: Sequence[str], option: str) -> list[Any]:
     """One value for all targets, or a mapping by name, as a list with None for the unnamed."""
     if not isinstance(value, Mapping):
         return [value] * len(targets)
+    value = {str(name): amount for name, amount in value.items()}
     by_fold = {fold(name): amount for name, amount in value.items()}
     for name in value:
         if fold(name) not in map(fold, targets):

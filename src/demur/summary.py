@@ -91,7 +91,8 @@ def score_lines(name: str, scores: Mapping[str, float | None], level: float) -> 
         f"  {name}",
         f"    error      RMSE {shown['rmse']}, MAE {shown['mae']}"
         f" (a constant: {shown['rmse_of_constant']}, {shown['mae_of_constant']})",
-        f"    MAE        {shown['mae_accepted']} when accepted, {shown['mae_deferred']} when deferred",
+        f"    MAE        {shown['mae_accepted']} when accepted,"
+        f" {shown['mae_deferred']} when deferred",
         f"    coverage   {percent(scores['coverage'])} of {percent(level)} intervals,"
         f" {percent(scores['coverage_accepted'])} when accepted",
     ]

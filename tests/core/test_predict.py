@@ -51,6 +51,11 @@ def test_numeric_arrays_are_rows_in_column_order(folder):
         model.predict(np.zeros((4, 2)))
 
 
+def test_a_masked_value_is_missing(folder):
+    masked = np.ma.array([[0.5, 0, 0]], mask=[[True, False, False]])
+    assert demur.load(folder / "plane.onnx").predict(masked).cause.tolist() == [["a"]]
+
+
 def test_no_rows_give_no_answers(model):
     assert model.predict([]).prediction.shape == (0,)
 
@@ -93,8 +98,9 @@ def test_limits_only_add_deferrals(model, fresh):
     strict = model.predict(fresh, max_epistemic=limit)
     assert (strict.defer == (plain.defer | (plain.epistemic > limit))).all()
     assert (model.predict(fresh, max_uncertainty=1e9).defer == plain.defer).all()
-    with pytest.raises(demur.DemurError, match="max_aleatoric"):
-        model.predict(fresh, max_aleatoric=math.nan)
+    for nonsense in (math.nan, "2", {0: 2}):
+        with pytest.raises(demur.DemurError, match="max_aleatoric"):
+            model.predict(fresh, max_aleatoric=nonsense)
 
 
 def test_the_example_instance_is_accepted(folder):

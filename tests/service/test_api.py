@@ -67,6 +67,8 @@ def test_a_bad_value_names_its_instance_and_column(predict, token):
         ({"instances": [ORDINARY], "parameters": {"on_invalid": "skip"}}, 422, "on_invalid"),
         ({"instances": [ORDINARY], "max_epistemic": 1}, 422, "out of place"),
         ({"instances": [ORDINARY], "params": {"max_epistemic": 1}}, 422, "out of place"),
+        ({"instances": [ORDINARY], "options": {"maxEpistemic": 1}}, 422, "out of place"),
+        (b'{"instances": [' + b"[]," * 2_000_000 + b"[]]}", 413, "a million"),
         ({"instances": [[]] * 400_000}, 413, "in parts"),
         (b" " * (17 << 20), 413, "16 MB"),
     ],
@@ -76,6 +78,11 @@ def test_a_bad_request_says_what_to_change(predict, body, status, words):
     reply = predict(body)
     assert reply.status == status
     assert words in reply.json()["error"]
+
+
+def test_no_depth_of_nesting_is_a_server_error(predict):
+    statuses = {predict(with_speed("[" * n + "]" * n)).status for n in range(940, 1_010)}
+    assert statuses <= {400, 422}
 
 
 def test_parameters(predict):

@@ -74,8 +74,9 @@ def test_id_versions_outputs_and_parameters(server):
     reply = call(server, f"/v2/models/plane/versions/{version}/infer", request)
     assert (outputs(reply), reply.json()["id"]) == ({"defer": [True, True]}, "7")
     assert call(server, "/v2/models/plane/versions/old/infer", request).status == 404
-    request["parameters"] = {"max_aleatorc": 0.01}
-    assert "did you mean" in call(server, INFER, request).json()["error"]
+    assert call(server, INFER, request | {"id": "\ud800", "client": "x"}).status == 200
+    for dropped in ({"parameters": {"maxAleatorc": 0.01}}, {"max_aleatoric": 0.01}, {"params": {}}):
+        assert call(server, INFER, request | dropped).status == 422
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,17 @@ def test_a_full_queue_refuses_and_recovers(folder, route):
             assert rows_in(wire.read()) == 1
 
 
+def test_unfinished_uploads_are_bounded_and_spare_small_requests(folder, route):
+    arguments = [folder / "braking.onnx", "--max-queue-mb", 1, "--max-body-mb", 1]
+    with local_server(arguments) as server:
+        with contextlib.ExitStack() as stack:
+            for wire in wires(stack, server, 10):
+                wire.send(request(route(), 40_000)[:-5])
+            wait_until(lambda: metric(server, "demur_errors_total", status="429") >= 9)
+            assert rows_in(call(server, route(), body())) == 1
+        wait_until(lambda: call(server, route(), body(40_000)).status == 200)
+
+
 def test_requests_whose_caller_left_are_not_run(folder, route):
     with local_server([folder / "sampled.onnx"]) as server:
         with contextlib.ExitStack() as stack:

@@ -46,6 +46,18 @@ def test_expect_continue(server, route):
         assert rows_in(wire.read()) == 1
 
 
+def test_an_offer_of_http2_is_declined_and_answered(server, route):
+    with Wire(server) as wire:
+        wire.send(request(route(), 2, "Connection: Upgrade", "Upgrade: h2c") + request(route(), 3))
+        assert [rows_in(wire.read()), rows_in(wire.read())] == [2, 3]
+
+
+def test_endless_headers_are_refused(server, route):
+    with Wire(server) as wire:
+        wire.send(head(route(), *["a: b"] * 12_000)[:-2])
+        assert wire.read().status == 431
+
+
 def test_pipelined_replies_keep_their_order(server, route):
     health = b"GET /health/live HTTP/1.1\r\nHost: test\r\n\r\n"
     bad = head(route(), "Content-Length: 1") + b"{"

@@ -114,7 +114,7 @@ def test_ordinary_variation_reads_as_the_clean_file(tmp_path, name):
 
 def workbook(path, *sheets):
     with xlsxwriter.Workbook(path, {"default_date_format": "dd/mm/yyyy"}) as book:
-        book.add_worksheet("Φύλλο1")
+        book.add_worksheet("Übersicht")
         book.add_worksheet("notes").write_column(0, 0, ["From the survey", "Prices in euros"])
         for name in sheets:
             sheet = book.add_worksheet(name)
@@ -177,12 +177,22 @@ def test_an_ambiguous_file_names_the_place_and_the_option(tmp_path, name):
 @pytest.mark.parametrize(
     ("content", "message", "options", "first"),
     [
-        ("d,price\n01/02/1970,1\n03/04/1970,2\n", "row 2, column 'd'.*--date-order", {"date_order": "mdy"}, 86_400),
+        (
+            "d,price\n01/02/1970,1\n03/04/1970,2\n",
+            "row 2, column 'd'.*--date-order",
+            {"date_order": "mdy"},
+            86_400,
+        ),
         ("x;price\n1.234;1\n2.500;2\n", "row 2, column 'x'.*--decimal", {"decimal": ","}, 1234),
         ("x\tprice\n1,234\t1\n2,500\t2\n", "row 2, column 'x'.*--decimal", {"decimal": ","}, 1.234),
-        ("d,price\n13/01/1970,1\n01/14/1970,2\n", "column 'd'.*--date-order", {"date_order": "dmy"}, 12 * 86_400),
+        (
+            "d,price\n13/01/1970,1\n01/14/1970,2\n",
+            "column 'd'.*--date-order",
+            {"date_order": "dmy"},
+            12 * 86_400,
+        ),
     ],
-)  # fmt: skip
+)
 def test_values_with_two_readings_are_never_guessed(tmp_path, content, message, options, first):
     with pytest.raises(DemurError, match=message):
         read(saved(tmp_path, content))

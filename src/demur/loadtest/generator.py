@@ -4,6 +4,7 @@ import array
 import asyncio
 import collections
 import itertools
+import math
 import sys
 import time
 from collections.abc import Sequence
@@ -103,7 +104,9 @@ class _Run:
             await asyncio.sleep(seconds)
             self.load.generator_limited = time.thread_time() - cpu > BUSY_SHARE * seconds
         else:
-            await self._schedule(rate, max(1, round(rate * seconds)))
+            total = math.ceil(rate * seconds - 1e-9)
+            await self._schedule(rate, total)
+            seconds = total / rate
         while self._unanswered() and time.perf_counter() < self._end + GRACE_SECONDS:
             await asyncio.sleep(0.005)
         self.load.errors += {"timeout": self._unanswered()}
@@ -165,7 +168,7 @@ class _Run:
             while self._idle and self._sent < due:
                 self.free(self._idle.popleft(), now)
             wait = self._start + due / rate - time.perf_counter() - POLL_SECONDS
-            await asyncio.sleep(max(wait, 0))
+            await asyncio.sleep(max(wait, 0) if due < total else 0)
         self.load.generator_limited = late > LATE_SHARE * total
 
     def _unanswered(self) -> int:

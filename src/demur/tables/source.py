@@ -64,6 +64,8 @@ def as_frame(data: Any, options: ReadOptions) -> pl.DataFrame:
 def _as_series(name: str, values: Any) -> pl.Series:
     if isinstance(values, str | Mapping) or np.ndim(values) != 1:
         raise DemurError(f"column {quoted(name)} must be a sequence of single values")
+    if isinstance(values, list | tuple) and {bool, float} <= set(map(type, values)):
+        return formats.series_of(name, list(values))
     try:
         return pl.Series(name, pa.array(values, from_pandas=True))
     except (pa.ArrowException, OverflowError):
