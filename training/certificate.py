@@ -56,7 +56,9 @@ def certify(
     # may be too hopeful, so even a chance of zero is given some spread.
     allowed = expected * risk + stats.norm.ppf(DOUBT) * np.sqrt(expected * risk * (1 - risk))
     margin = (allowed - expected * chances) / np.sqrt(expected * (chances + risk / 4) + 1e-9)
-    start = int(np.argmax(np.where(expected >= rows_for_risk(risk), margin, expected - 1e12)))
+    # Counting the trials under a threshold uses no label, so hopeless ones can be passed over.
+    enough = np.searchsorted(np.sort(scores), thresholds, side="right") >= rows_for_risk(risk)
+    start = int(np.argmax(np.where(enough, margin, -np.inf))) if enough.any() else CANDIDATES
 
     attempt = None
     for threshold in thresholds[start:]:

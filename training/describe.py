@@ -94,6 +94,7 @@ def _category(
     return CategoryColumn(
         name=draft.name,
         missing=draft.missing,
+        literal=draft.literal,
         optional=optional,
         levels=tuple(draft.levels[at] for at in kept),
         pooled=bool(counts.sum() - counts[kept].sum() >= FEWEST_OF_A_LEVEL),

@@ -10,6 +10,7 @@ from demur.cells import date_text
 from demur.columns import Rows
 from demur.errors import DemurError, quoted
 from demur.files import PathLike, check_destination
+from demur.keywords import sort_options
 from demur.model import Model, load
 from demur.predictions import Predictions
 from demur.progress import notice
@@ -20,7 +21,6 @@ from demur.training import scores, splitting
 from demur.training.calibrate import held_out_rows
 from demur.training.judging import cross_fit, judge
 from demur.training.labelled import Labelled, read_for_model
-from demur.training.options import sort_options
 from demur.training.provenance import Fingerprint
 
 MOST_GROUPS = 200
@@ -42,7 +42,8 @@ def evaluate(
     if report is not None:
         check_destination(report, data, model, ood)
     loaded = model if isinstance(model, Model) else load(model)
-    table = read_for_model(data, loaded.manifest, reading, lambda t: notice(t, quiet), (by, "--by"))
+    table, groups_by = read_for_model(data, loaded.manifest, reading, lambda t: notice(t, quiet))
+    table.groups = groups_by(by, "--by")
     judged, basis = _judge_table(loaded, table)
     level = loaded.calibration.level
     figures = {"model": loaded.name, "version": loaded.version, "level": level, "basis": basis}
@@ -67,17 +68,16 @@ def evaluate(
 
 def _judge_table(model: Model, table: Labelled) -> tuple[pl.DataFrame, str]:
     """Lines whose `row` is a position in the table, and which of its rows they are."""
-    manifest, fingerprint = model.manifest, Fingerprint(table.values, table.targets)
-    roles = fingerprint.roles_in(model.calibration.split)
-    if roles is not None:
-        held, rows = held_out_rows(model.graph, table, roles)
+    manifest, fingerprint = model.manifest, Fingerprint.of(table, model.graph)
+    if (partition := fingerprint.partition(model.calibration.split)) is not None:
+        held, rows = held_out_rows(model.graph, table, partition)
         judged, basis = cross_fit(manifest, held), "held_out"
     else:
-        roles = fingerprint.roles_in(manifest.training.split)
-        basis = "new" if roles is None else "held_out"
-        if roles is None:
+        if (partition := fingerprint.partition(manifest.training.split)) is not None:
+            rows, basis = np.flatnonzero(partition.roles != splitting.FIT), "held_out"
+        else:
             fingerprint.refuse_fitted_rows(manifest.training, table.label)
-        rows = np.arange(len(table.values)) if roles is None else np.flatnonzero(roles)
+            rows, basis = np.arange(len(table.values)), "new"
         outputs = model.graph.outputs(Rows(table.values[rows]))
         judged = judge(manifest, model.calibration, model.policy, outputs, table.targets[rows])
     return judged.with_columns(row=pl.Series(rows[judged["row"].to_numpy()])), basis

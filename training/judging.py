@@ -21,7 +21,6 @@ from demur.training.calibration import (
 from demur.training.options import PolicyOptions
 from demur.training.thresholds import fit_policy
 
-FOLDS = 10
 CRPS_LEVELS = (np.arange(100) + 0.5) / 100
 
 
@@ -30,6 +29,7 @@ class HeldOutRows:
     outputs: Outputs
     truth: Floats
     roles: Codes
+    folds: Codes
 
 
 def judge(
@@ -93,10 +93,7 @@ def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
     """Judges each certify row under a calibration and a policy that were fitted without it."""
     options = PolicyOptions().or_those_of(manifest)
     certify = np.flatnonzero(held_out.roles >= splitting.CERTIFY)
-    # Ordered by content, so that the folds do not depend on the order of the rows.
-    keys = np.nan_to_num(held_out.truth[certify]).sum(axis=1) + held_out.outputs.novelty[certify]
-    certify = certify[np.argsort(keys.round(3), kind="stable")]
-    fold = splitting.folds(np.arange(len(certify)), FOLDS, np.random.default_rng(0))
+    fold = held_out.folds[certify]
     parts = []
     for part in np.unique(fold):
         inside = certify[fold == part]

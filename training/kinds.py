@@ -16,7 +16,7 @@ FEWEST_OF_A_LEVEL = 5
 """A rarer category is pooled, and the model file never names it."""
 _SAMPLE = 400
 _ID_NAME = re.compile(
-    r"(?:.*[ _.-])?(?:id|key|index|idx|row|no|nr|#)|unnamed.*|(?-i:.*[a-z]I[dD])", re.I
+    r"(?:.*[ _.-])?(?:id|key|index|idx|row|no|nr|num|number|#)|unnamed.*|(?-i:.*[a-z]I[dD])", re.I
 )
 
 Names = str | Sequence[str]
@@ -49,7 +49,7 @@ def kind_of(series: pl.Series, markers: tuple[str, ...]) -> str:
     """number, date, time, category, or empty. Text is judged by most of its distinct values."""
     if series.null_count() == len(series):
         return "empty"
-    if series.dtype.is_numeric():
+    if series.dtype.is_numeric() or series.dtype == pl.Duration:
         return "number"
     if series.dtype in (pl.Date, pl.Datetime, pl.Time):
         return "time" if series.dtype == pl.Time else "date"
@@ -65,11 +65,11 @@ def kind_of(series: pl.Series, markers: tuple[str, ...]) -> str:
     return "category" if texts else "empty"
 
 
-def draft_column(series: pl.Series, kind: str, markers: tuple[str, ...]) -> Column:
+def draft_column(series: pl.Series, kind: str, markers: tuple[str, ...], literal: bool) -> Column:
     """Enough of a column to read its cells. `describe` completes it from the fitted rows."""
     name = series.name.strip()
     if kind == "category":
-        return CategoryColumn(name=name, missing=markers, levels=common_levels(series, markers))
+        return with_levels(CategoryColumn(name=name, missing=markers, literal=literal), series)
     if kind in ("date", "time"):
         return (DateColumn if kind == "date" else TimeColumn)(name=name, missing=markers)
     return NumberColumn(name=name, missing=markers, percent=_all_percentages(series, markers))
@@ -82,13 +82,13 @@ def _all_percentages(series: pl.Series, markers: tuple[str, ...]) -> bool:
     return not others.str.contains("[1-9]").any()
 
 
-def common_levels(
-    series: pl.Series, markers: tuple[str, ...], fewest: int = FEWEST_OF_A_LEVEL
-) -> tuple[str, ...]:
+def with_levels(
+    column: CategoryColumn, series: pl.Series, fewest: int = FEWEST_OF_A_LEVEL
+) -> CategoryColumn:
     """Each level in its commonest spelling."""
-    if series.dtype.is_nested() or series.dtype in (pl.Object, pl.Binary, pl.Duration):
-        return ()
-    blanks = cells.MISSING | set(map(cells.category_key, markers))
+    if series.dtype.is_nested() or series.dtype in (pl.Object, pl.Binary):
+        return column
+    blanks = set(map(cells.category_key, column.blanks))
     tally = series.alias("cell").drop_nulls().value_counts()
     counts: collections.Counter[str] = collections.Counter()
     spelling: dict[str, str] = {}
@@ -97,7 +97,7 @@ def common_levels(
         counts[key] += count
         spelling.setdefault(key, str(cell).strip())
     common = sorted(key for key, count in counts.items() if count >= fewest and key not in blanks)
-    return tuple(spelling[key] for key in common)
+    return column.model_copy(update={"levels": tuple(spelling[key] for key in common)})
 
 
 def why_useless(column: Column, values: np.ndarray) -> str | None:
@@ -106,6 +106,8 @@ def why_useless(column: Column, values: np.ndarray) -> str | None:
     if not len(present):
         return "it is empty"
     if isinstance(column, CategoryColumn):
+        if column.literal:
+            return None if column.levels else f"no value is in {FEWEST_OF_A_LEVEL} rows or more"
         repeats = np.mean(present < len(column.levels))
         return None if repeats >= 0.2 else "it looks like free text or an id"
     whole = column.kind == "number" and len(present) == len(values) and not (values % 1).any()
@@ -113,6 +115,7 @@ def why_useless(column: Column, values: np.ndarray) -> str | None:
         return None
     steps = np.diff(values)
     # Rows without a target have been skipped, which leaves gaps in a count.
-    counts_rows = 0 <= values[0] <= 2 and (steps > 0).all() and np.mean(steps == 1) > 0.7
+    are_years = values[0] >= 1_500 and values[-1] <= 2_200
+    counts_rows = (steps > 0).all() and (steps == 1).sum() > 0.7 * len(steps) and not are_years
     named_id = _ID_NAME.fullmatch(column.name) and len(np.unique(values)) > 0.95 * len(values)
     return "it looks like a row id (--numeric keeps it)" if counts_rows or named_id else None

@@ -1,5 +1,6 @@
 """Reads a table with targets: for a new model, or in the terms of an existing one."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +81,7 @@ class _Loaded:
             self.say(f"Skipped {np.count_nonzero(~keep):,} rows without a target.")
         return np.asarray(keep)
 
-    def groups(self, name: str | None, keep: np.ndarray, option: str) -> Groups | None:
+    def groups(self, keep: np.ndarray, name: str | None, option: str) -> Groups | None:
         found = kinds.find_columns([name] if name else None, self.table.names, option)
         if not found:
             return None
@@ -88,8 +89,9 @@ class _Loaded:
         column: Column = DateColumn(name=series.name.strip(), missing=markers)
         levels = None
         if kinds.kind_of(series, markers) != "date":
-            levels = kinds.common_levels(series, markers, fewest=1)
-            column = CategoryColumn(name=column.name, missing=markers, levels=levels)
+            column = CategoryColumn(name=column.name, missing=markers, literal=True)
+            column = kinds.with_levels(column, series, fewest=1)
+            levels = column.levels
         return Groups(column.name, self.read([column])[0][keep, 0], levels)
 
 
@@ -115,7 +117,10 @@ def read_for_training(
         say(f"Predicting the last column, {listed(targets)}; --target names another.")
     inputs = [name for name in kind if name not in targets]
     inputs = [name for name in inputs if name not in split_by or kind[name] == "date"]
-    drafts = [kinds.draft_column(frame[name], kind[name], markers) for name in targets + inputs]
+    drafts = [
+        kinds.draft_column(frame[name], kind[name], markers, literal=name in categorical)
+        for name in targets + inputs
+    ]
     values, drafts = loaded.read(drafts, ", --categorical or --ignore")
     keep = loaded.labelled_rows(values[:, : len(targets)])
 
@@ -136,31 +141,27 @@ def read_for_training(
         [draft for draft in drafts[: len(targets)] if isinstance(draft, NumberColumn)],
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
-        loaded.groups(asked.split_by, keep, "--split-by"),
+        loaded.groups(keep, asked.split_by, "--split-by"),
     )
 
 
 def read_for_model(
-    data: Any,
-    manifest: Manifest,
-    options: ReadOptions,
-    say: Say,
-    group_by: tuple[str | None, str] = (None, ""),
-) -> Labelled:
-    """`group_by` is a column's name, and the option that asked for it."""
+    data: Any, manifest: Manifest, options: ReadOptions, say: Say
+) -> tuple[Labelled, Callable[[str | None, str], Groups | None]]:
+    """The table, and a function from a column's name and the option that gave it to its groups."""
     loaded = _Loaded(data, options, say)
     targets = [target.column for target in manifest.targets]
     values, _ = loaded.read([*targets, *manifest.columns])
     keep = loaded.labelled_rows(values[:, : len(targets)])
-    return Labelled(
+    table = Labelled(
         loaded.table.label,
         list(manifest.columns),
         values[keep, len(targets) :],
         targets,
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
-        loaded.groups(group_by[0], keep, group_by[1]),
     )
+    return table, functools.partial(loaded.groups, keep)
 
 
 def _roles(table: Table, asked: kinds.ColumnOptions) -> list[list[str]]:

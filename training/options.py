@@ -128,15 +128,6 @@ class PolicyOptions:
         return [kind for kind, is_given in given.items() if is_given]
 
 
-def sort_options(options: Mapping[str, Any], *kinds: Any) -> list[Any]:
-    """Hands keyword arguments to the option classes that they belong to."""
-    known = {field.name: kind for kind in kinds for field in fields(kind)}
-    for name in options:
-        if name not in known:
-            raise DemurError(f"no option {quoted(name)}; {suggestion(name, known)}")
-    return [kind(**{k: v for k, v in options.items() if known[k] is kind}) for kind in kinds]
-
-
 def _tolerance(value: object) -> Tolerance:
     if isinstance(value, Tolerance):
         return value

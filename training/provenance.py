@@ -1,47 +1,65 @@
 """Recognises the rows that a model has already seen, from hashes alone."""
 
 import hashlib
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
 from demur.arrays import Codes, Floats
+from demur.columns import Rows
+from demur.encode import Encoder
 from demur.errors import DemurError
 from demur.manifest import Split, Training
-from demur.training.splitting import FIT, Groups
+from demur.model import Graph
+from demur.targets import Units
+from demur.training.labelled import Labelled
+from demur.training.splitting import FIT, Groups, Partition
 
 SAMPLED_HASHES = 4_096
+# In standard deviations. Coarse enough that a row keeps its hash through float32 or rounding.
+RESOLUTION = 2**-11 * np.sqrt(2)
+ROWS_AT_ONCE = 20_000
 Hashes = NDArray[np.uint32]
 
 
 class Fingerprint:
-    """Depends on the values read, and not on the order of rows or on how a file was saved."""
+    """Of the values as the model sees them, rounded: not of their order or how they were saved."""
 
-    def __init__(self, values: Floats, targets: Floats) -> None:
-        mixed = np.zeros(len(values), np.uint64)
-        for column in (*values.T, *targets.T):
-            # Rounded to 36 bits, so that a trip through a spreadsheet's 15 digits changes nothing.
-            bits = (np.nan_to_num(column, nan=np.pi) + 0.0).view(np.uint64)
-            mixed = (mixed ^ ((bits + (1 << 15)) >> 16)) * np.uint64(0x9E3779B97F4A7C15)
-            mixed ^= mixed >> 29
+    def __init__(self, encoder: Encoder, units: Units, values: Floats, targets: Floats) -> None:
+        width = encoder.width + targets.shape[1]
+        multipliers = np.frombuffer(hashlib.shake_128(b"demur").digest(8 * width), "<u8") | 1
+        parts = []
+        for start in range(0, len(values), ROWS_AT_ONCE):
+            rows = slice(start, start + ROWS_AT_ONCE)
+            seen = encoder.encode(Rows(values[rows])).inputs, units.standardise(targets[rows])
+            steps = np.nan_to_num(np.hstack(seen), nan=np.pi).clip(-1e12, 1e12) / RESOLUTION
+            parts.append(np.rint(steps).astype(np.int64).view(np.uint64) @ multipliers)
+        mixed = np.concatenate(parts)
         self._order = np.argsort(mixed, kind="stable")
         self.digest = hashlib.sha256(mixed[self._order].tobytes()).hexdigest()[:32]
         self.hashes: Hashes = (mixed >> 32).astype(np.uint32)
 
-    def record(self, roles: Codes, groups: Groups | None) -> Split:
+    @classmethod
+    def of(cls, table: Labelled, graph: Graph) -> Self:
+        return cls(graph.encoder, Units(graph.manifest.targets), table.values, table.targets)
+
+    def record(self, partition: Partition, groups: Groups | None) -> Split:
         return Split(
             digest=self.digest,
-            roles=Split.pack(roles[self._order]),
+            roles=Split.pack(partition.roles[self._order]),
+            folds=Split.pack(partition.folds[self._order]),
             by=groups.name if groups else None,
             backtest=groups is not None and groups.levels is None,
         )
 
-    def roles_in(self, split: Split | None) -> Codes | None:
-        """Each row's role, if this is the table that was split."""
+    def partition(self, split: Split | None) -> Partition | None:
+        """How this table was split, if it is the one."""
         if split is None or split.digest != self.digest:
             return None
-        return Split.unpack(split.roles)[np.argsort(self._order)]
+        place = np.argsort(self._order)
+        return Partition(Split.unpack(split.roles)[place], Split.unpack(split.folds)[place])
 
     def sample_fitted(self, roles: Codes) -> tuple[str, float]:
         """The smallest hashes of the fitted rows, and the share of other rows that repeat one."""

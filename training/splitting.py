@@ -11,7 +11,8 @@ from demur.errors import DemurError, quoted
 FIT, TUNE, CERTIFY, TRIAL = range(4)
 """A TRIAL is a certify row that also counts towards a certificate: one for each group."""
 
-FEWEST_TUNE, FEWEST_FIT, FEWEST_GROUPS = 5, 15, 10
+FEWEST_TUNE, FEWEST_FIT, FEWEST_DATES = 5, 15, 10
+CROSS_FIT_FOLDS = 10
 MOST_TUNE, MOST_CERTIFY = 5_000, 10_000
 
 
@@ -22,6 +23,12 @@ class Groups(NamedTuple):
     """What each key stands for, or None where the keys are dates."""
 
 
+class Partition(NamedTuple):
+    roles: Codes
+    folds: Codes
+    """For cross-fitting the certify rows. A group is all in one fold."""
+
+
 def rows_for_level(level: float) -> int:
     """The fewest rows with which a split-conformal interval at this level is finite."""
     return math.ceil(level / (1 - level) - 1e-9)
@@ -29,50 +36,56 @@ def rows_for_level(level: float) -> int:
 
 def split_for_training(
     rows: int, level: float, certifying: bool, groups: Groups | None, rng: np.random.Generator
-) -> Codes:
-    fewest = rows_for_level(level) + 1
-    share = 0.2 if certifying else 0.1
-    certify = max(fewest, min(round(share * rows), MOST_CERTIFY * (1 + certifying)))
-    tune = max(FEWEST_TUNE, min(round(0.05 * rows), MOST_TUNE))
-    _require_rows(rows, fewest + FEWEST_TUNE + max(FEWEST_FIT, fewest), level)
-    return split(rows, tune, certify, groups, rng)
+) -> Partition:
+    certify = min(round(0.1 * (1 + certifying) * rows), MOST_CERTIFY * (1 + certifying))
+    fewest_fit = max(FEWEST_FIT, rows_for_level(level) + 1)
+    return _split(rows, min(round(0.05 * rows), MOST_TUNE), certify, fewest_fit, level, groups, rng)
 
 
 def split_for_calibration(
     rows: int, level: float, groups: Groups | None, rng: np.random.Generator
-) -> Codes:
-    fewest = rows_for_level(level) + 1
-    _require_rows(rows, fewest + FEWEST_TUNE, level)
-    tune = max(FEWEST_TUNE, min(rows // 4, MOST_TUNE, rows - fewest))
-    return split(rows, tune, rows - tune, groups, rng, fit=False)
+) -> Partition:
+    tune = min(rows // 4, MOST_TUNE)
+    return _split(rows, tune, rows - tune, 0, level, groups, rng)
 
 
-def split(
+def _split(
     rows: int,
     tune: int,
     certify: int,
+    fewest_fit: int,
+    level: float,
     groups: Groups | None,
     rng: np.random.Generator,
-    fit: bool = True,
-) -> Codes:
-    """A role for each row. Groups stay whole, and with dates the latest rows are held out."""
+) -> Partition:
+    """About `tune` and `certify` rows are held out: whole groups, or the latest dates.
+
+    Rows of one group are not independent, so it is groups that each part needs enough of.
+    """
     unit = units(rows, groups)
     count = int(unit.max()) + 1
+    fewest = rows_for_level(level) + 1, FEWEST_TUNE, fewest_fit
     by_date = groups is not None and groups.levels is None
+    _require(rows, sum(fewest), "rows with a target", level)
+    if groups is not None:
+        needed = FEWEST_DATES if by_date else sum(fewest)
+        _require(count, needed, f"different values of {quoted(groups.name)}", level)
+    if by_date:
+        certify, tune = max(certify, fewest[0]), max(tune, fewest[1])
+        fewest = 2, 1, min(2, fewest_fit)
+
     order = np.arange(count)[::-1] if by_date else rng.permutation(count)
     filled = np.cumsum(np.bincount(unit)[order])
-    # However uneven the groups, each part gets at least one, and fitting two.
-    last_certify = min(int(np.searchsorted(filled, certify)), count - 2 - 2 * fit)
-    last_tune = min(int(np.searchsorted(filled, filled[last_certify] + tune)), count - 1 - 2 * fit)
-    unit_roles = np.full(count, FIT, np.uint8)
-    unit_roles[order[: last_tune + 1]] = TUNE
-    unit_roles[order[: last_certify + 1]] = CERTIFY
-    roles = unit_roles[unit]
-    certified = rng.permutation(np.flatnonzero(roles == CERTIFY))
+    certified = np.clip(filled.searchsorted(certify) + 1, fewest[0], count - sum(fewest[1:]))
+    held_out = filled.searchsorted(filled[certified - 1] + tune) + 1 if fewest_fit else count
+    held_out = np.clip(held_out, certified + fewest[1], count - fewest[2])
+    place = np.argsort(order)[unit]
+    roles = np.select([place < certified, place < held_out], [CERTIFY, TUNE], FIT).astype(np.uint8)
+    trials = rng.permutation(np.flatnonzero(roles == CERTIFY))
     if not by_date:
-        certified = certified[np.unique(unit[certified], return_index=True)[1]]
-    roles[certified] = TRIAL
-    return roles
+        trials = trials[np.unique(unit[trials], return_index=True)[1]]
+    roles[trials] = TRIAL
+    return Partition(roles, (place % CROSS_FIT_FOLDS * (roles >= CERTIFY)).astype(np.uint8))
 
 
 def units(rows: int, groups: Groups | None) -> Indices:
@@ -81,13 +94,7 @@ def units(rows: int, groups: Groups | None) -> Indices:
         return np.arange(rows)
     if missing := np.count_nonzero(np.isnan(groups.keys)):
         raise DemurError(f"--split-by: {missing} rows have no {quoted(groups.name)}; fill it in")
-    distinct, unit = np.unique(groups.keys, return_inverse=True)
-    if len(distinct) < FEWEST_GROUPS:
-        raise DemurError(
-            f"--split-by: {quoted(groups.name)} has {len(distinct)} different values, "
-            f"and it takes {FEWEST_GROUPS} to hold some out"
-        )
-    return unit
+    return np.unique(groups.keys, return_inverse=True)[1]
 
 
 def folds(unit: Indices, count: int, rng: np.random.Generator) -> Indices:
@@ -96,9 +103,9 @@ def folds(unit: Indices, count: int, rng: np.random.Generator) -> Indices:
     return rng.permutation(len(distinct))[position] % count
 
 
-def _require_rows(rows: int, needed: int, level: float) -> None:
-    if rows < needed:
+def _require(count: int, needed: int, what: str, level: float) -> None:
+    if count < needed:
         raise DemurError(
-            f"there are {rows} rows with a target, and {level * 100:g}% intervals take at least "
-            f"{needed}; add rows, or lower --level"
+            f"there are {count} {what}, and {level * 100:g}% intervals take at least {needed}; "
+            "add data, or lower --level"
         )

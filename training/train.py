@@ -13,9 +13,10 @@ from demur.encode import Encoder
 from demur.environment import cpu_limit
 from demur.errors import DemurError
 from demur.files import PathLike, check_destination
+from demur.keywords import sort_options
 from demur.manifest import Manifest, Training
 from demur.methods import METHODS
-from demur.model import Model
+from demur.model import Graph, Model
 from demur.progress import notice, progress_bar
 from demur.summary import column_lines
 from demur.tables.options import ReadOptions
@@ -33,7 +34,6 @@ from demur.training.options import (
     DEFAULT_SAMPLES,
     FitOptions,
     PolicyOptions,
-    sort_options,
 )
 from demur.training.provenance import Fingerprint
 from demur.training.table_fit import TableFit, size_for
@@ -61,15 +61,15 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
 
     rng, count = np.random.default_rng(fitting.seed), len(table.values)
     level = policy.level or DEFAULT_LEVEL
-    roles = splitting.split_for_training(count, level, certifying, table.groups, rng)
-    fit = roles == splitting.FIT
+    partition = splitting.split_for_training(count, level, certifying, table.groups, rng)
+    fit = partition.roles == splitting.FIT
     unit, values, truth = (
         splitting.units(count, table.groups)[fit],
         table.values,
         table.targets[fit],
     )
     ranks = describe.normal_ranks(table.targets, fit)
-    columns = [
+    table.columns = columns = [
         describe.describe(c, values[:, at], fit, ranks) for at, c in enumerate(table.columns)
     ]
     notice("\n".join(column_lines(columns)), quiet)
@@ -92,8 +92,8 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
         network, steps = job.run(fit_novelty(inputs, encoder, rng), advance)
         graph = export(network, inputs[:257])
 
-    fingerprint = Fingerprint(values, table.targets)
-    fitted_hashes, repeat_share = fingerprint.sample_fitted(roles)
+    fingerprint = Fingerprint(encoder, Units(targets), values, table.targets)
+    fitted_hashes, repeat_share = fingerprint.sample_fitted(partition.roles)
     sampled = METHODS[fitting.method].dropout
     members = (fitting.samples or DEFAULT_SAMPLES) if sampled else size.members
     manifest = Manifest(
@@ -110,13 +110,13 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
             rows=count,
             fit_rows=len(inputs),
             steps=steps,
-            split=fingerprint.record(roles, table.groups),
+            split=fingerprint.record(partition, table.groups),
             fitted_hashes=fitted_hashes,
             repeat_share=repeat_share,
         ),
     )
-    content = with_manifest(graph, manifest)
-    return calibrate_and_save(content, table, roles, manifest.training.split, policy, out, True)
+    exported, split = Graph(with_manifest(graph, manifest), "cpu"), manifest.training.split
+    return calibrate_and_save(exported, table, partition, split, policy, out, keep_fit=True)
 
 
 @contextlib.contextmanager

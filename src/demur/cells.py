@@ -13,12 +13,10 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Literal
 
-import dateutil.parser
-
 from demur.errors import DemurError, quoted
 
 DecimalMark = Literal[".", ","]
-DateOrder = Literal["dmy", "mdy"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
 Readings = Mapping[str, float]
 
 DAY = 86_400.0
@@ -26,6 +24,18 @@ MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "\\n"}
 )
 LONGEST_VALUE = 64
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+# A fixed century for two-digit years, so that a cell means the same in every year to come.
+FIRST_SHORT_YEAR = 50
+
+_MONTH_NAMES = (
+    "january february march april may june july august september october november december"
+)
+_MONTHS = {
+    name[:length]: str(number)
+    for number, name in enumerate(_MONTH_NAMES.split(), 1)
+    for length in range(3, len(name) + 1)
+}
 
 # Full-width forms become ASCII. NFKC would do that too, but it also turns ten squared into 102.
 _PLAIN = {0: None, 0xFEFF: None} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
@@ -44,7 +54,7 @@ _CLOCK = (
 )
 _TIME = re.compile(_CLOCK, re.ASCII)
 _DATE = re.compile(
-    r"(?:[a-z]{3,9},? )??(?P<day>(?P<iso>\d{4}[-/.]\d\d?(?:[-/.]\d\d?)?|(?:19|20)\d{6})"
+    r"(?:[a-z]{3,9},? )??(?P<day>(?:\d{4}[-/.]\d\d?(?:[-/.]\d\d?)?|(?:19|20)\d{6})"
     r"|\d\d?[-/.]\d\d?[-/.](?:\d{4}|\d\d)"
     r"|\d\d?(?:st|nd|rd|th|\.)?[- /]?[a-z]{3,9}\.?,?[- /]?(?:\d{4}|\d\d)"
     r"|[a-z]{3,9}\.? (?:\d\d?(?:st|nd|rd|th)?,? )?\d{4})"
@@ -94,14 +104,16 @@ def date_readings(text: str) -> Readings:
     clock = _seconds_of_day(match) if match else None
     if match is None or clock is None:
         return {}
-    days = _day_readings(match["day"], match["iso"] is not None)
+    days = _day_readings(match["day"])
     return {order: day + clock for order, day in days.items()}
 
 
 def time_readings(text: str) -> Readings:
     """Seconds since midnight, if text is a time of day."""
     match = _TIME.fullmatch(text)
-    clock = _seconds_of_day(match) if match else None
+    # 12:00-13:00 is a slot, and not noon in a far time zone.
+    is_slot = match is not None and match["east"] is not None and match["second"] is None
+    clock = _seconds_of_day(match) if match and not is_slot else None
     return {} if clock is None else {"clock": clock % DAY}
 
 
@@ -120,8 +132,8 @@ def settle(readings: Readings, convention: str | None, cell: object, kind: str) 
             "write it without a thousands separator, or for a file give --decimal"
         )
     raise DemurError(
-        f"{quoted(cell)} could have the day or the month first; "
-        "write it as YYYY-MM-DD, or for a file give --date-order dmy or mdy"
+        f"{quoted(cell)} could be in the order {' or '.join(readings)}; "
+        "write it as YYYY-MM-DD, or for a file give --date-order"
     )
 
 
@@ -131,30 +143,33 @@ def date_text(seconds: float) -> str:
 
 
 @functools.lru_cache(maxsize=16_384)
-def _day_readings(text: str, year_first: bool) -> Readings:
-    epoch = datetime.datetime(1970, 1, 1)
-    numeric = re.fullmatch(r"(\d\d?)[-/.](\d\d?)[-/.]\d+", text)
+def _day_readings(text: str) -> Readings:
+    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", text)
+    numbers, name = re.findall(r"\d+", text), re.search("[a-z]{3,}", text)
+    if name:
+        month = _MONTHS.get(re.sub("^(?:st|nd|rd|th)(?=...)", "", name[0]), "0")
+        days = dict.fromkeys(DATE_ORDERS, (numbers[-1], month, ["1", *numbers][-2]))
+    elif len(numbers[0]) == 4:
+        days = dict.fromkeys(DATE_ORDERS, (numbers[0], numbers[1], [*numbers, "1"][2]))
+    else:
+        first, second, last = numbers
+        days = {"dmy": (last, second, first), "mdy": (last, first, second)}
+        if re.fullmatch(r"\d\d-\d\d-\d\d", text):
+            days["ymd"] = (first, second, last)
     readings = {}
-    for order in ("dmy", "mdy"):
-        # dateutil swaps day and month when one order is impossible, which would hide evidence.
-        if numeric and int(numeric[2 if order == "dmy" else 1]) > 12:
-            continue
-        with contextlib.suppress(ValueError, OverflowError):
-            day = dateutil.parser.parse(
-                text.replace(".", "-") if year_first else text,
-                default=epoch,
-                dayfirst=not year_first and (order == "dmy" or not numeric),
-                ignoretz=True,
-            )
-            if year_first or numeric or day.strftime("%b").casefold() in text:
-                readings[order] = (day - epoch).total_seconds()
+    for order, (year, month, day) in days.items():
+        century = 0 if len(year) > 2 else 2000 if int(year) < FIRST_SHORT_YEAR else 1900
+        with contextlib.suppress(ValueError):
+            date = datetime.date(century + int(year), int(month), int(day))
+            readings[order] = (date - datetime.date(1970, 1, 1)).days * DAY
     return readings
 
 
 def _seconds_of_day(match: re.Match[str]) -> float | None:
     hour, minute = int(match["hour"] or 0), int(match["minute"] or 0)
     second = float((match["second"] or "0").replace(",", "."))
-    if hour > (12 if match["half"] else 24) or minute > 59 or second >= 61:
+    latest = 12 if match["half"] else 23 if minute or second else 24
+    if hour > latest or minute > 59 or second >= 61:
         return None
     if match["half"]:
         hour = hour % 12 + 12 * (match["half"] == "pm")

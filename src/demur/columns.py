@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -41,12 +41,19 @@ class BaseColumn(Record):
         text = "" if cell is None else cells.fold(str(cell))
         return math.nan if text in self.blanks else self._read(cell, text, convention)
 
+    def with_markers(self, markers: tuple[str, ...]) -> Self:
+        missing = tuple(dict.fromkeys(self.missing + markers))
+        return self.model_validate(self.model_dump() | {"missing": missing}) if markers else self
+
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         raise NotImplementedError
 
     @functools.cached_property
     def blanks(self) -> frozenset[str]:
-        return cells.MISSING | {cells.fold(marker) for marker in self.missing}
+        return self._usual_blanks() | {cells.fold(marker) for marker in self.missing}
+
+    def _usual_blanks(self) -> frozenset[str]:
+        return cells.MISSING
 
     @functools.cached_property
     def blank_numbers(self) -> list[float]:
@@ -69,6 +76,8 @@ class NumberColumn(BaseColumn):
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         if isinstance(cell, float | np.floating):
             value = float(cell)
+        elif isinstance(cell, datetime.timedelta):
+            value = cell.total_seconds()
         else:
             readings = cells.number_readings(text)
             # With no convention known, 1.234 is read as JSON and Python would read it.
@@ -96,6 +105,7 @@ class CategoryColumn(BaseColumn):
     MOST_INPUTS: ClassVar[int] = 24
 
     kind: Literal["category"] = "category"
+    literal: bool = Field(default=False, description="Values such as NA are levels, not missing.")
     levels: tuple[str, ...] = Field(default=(), description="Commonest first.")
     pooled: bool = Field(
         default=False, description="Training had rare values, pooled as one level."
@@ -106,6 +116,9 @@ class CategoryColumn(BaseColumn):
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         return self.positions.get(cells.category_key(text), float(len(self.levels)))
+
+    def _usual_blanks(self) -> frozenset[str]:
+        return frozenset({"", "nan", "<na>"}) if self.literal else cells.MISSING
 
     @functools.cached_property
     def positions(self) -> dict[str, float]:
@@ -129,7 +142,10 @@ class DateColumn(BaseColumn):
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         if isinstance(cell, datetime.datetime):
             text = cell.isoformat().casefold()
-        return cells.settle(cells.date_readings(text), convention or self.order, cell, "date")
+        readings = cells.date_readings(text)
+        if convention and readings and convention not in readings:
+            raise DemurError(f"{quoted(cell)} is not in the order {convention}; correct it")
+        return cells.settle(readings, convention or self.order, cell, "date")
 
 
 class TimeColumn(BaseColumn):

@@ -53,6 +53,7 @@ class Split(Record):
 
     digest: str
     roles: str = Field(description="A byte per row, in the order of the rows' hashes.")
+    folds: str
     by: str | None = None
     backtest: bool = False
 
@@ -168,7 +169,7 @@ class Manifest(Record):
             mode="json",
             exclude={
                 "columns": {"__all__": {"effects"}},
-                "training": {"split": {"roles", "digest"}, "fitted_hashes": True},
-                "calibration": {"split": {"roles", "digest"}, "novelty_ranks": True},
+                "training": {"split": {"roles", "folds", "digest"}, "fitted_hashes": True},
+                "calibration": {"split": {"roles", "folds", "digest"}, "novelty_ranks": True},
             },
         )

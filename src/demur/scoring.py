@@ -17,6 +17,7 @@ from demur.columns import Rows
 from demur.devices import Device
 from demur.errors import DemurError, listed
 from demur.files import PathLike, check_destination, same_file
+from demur.keywords import sort_options
 from demur.model import Model, load
 from demur.policy import REASONS, PerTarget, limits_for
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
@@ -70,7 +71,7 @@ def score(
         max_epistemic=max_epistemic,
         max_uncertainty=max_uncertainty,
     )
-    options, summary = ReadOptions(**reading), Scored()
+    options, summary = *sort_options(reading, ReadOptions), Scored()
 
     def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:
         return item[0], loaded.answer(item[1]).tightened(limits)

@@ -128,6 +128,6 @@ def column_words(column: Column) -> str:
         )
     if isinstance(column, DateColumn):
         used = ", ".join(("trend", *column.cycles))
-        order = {None: "", "dmy": ", day first", "mdy": ", month first"}[column.order]
+        order = f", read as {column.order}" if column.order else ""
         return f"date from {date_text(column.low)} to {date_text(column.high)}{order} ({used})"
     return "time of day"

@@ -79,6 +79,10 @@ def test_a_number_with_two_readings_needs_a_convention():
         ("31/01/2024", (2024, 1, 31)),
         ("1/31/24", (2024, 1, 31)),
         ("31.01.2024 18:30", (2024, 1, 31, 18, 30)),
+        ("15/03/65", (1965, 3, 15)),
+        ("20240131", (2024, 1, 31)),
+        ("Sept 2024", (2024, 9, 1)),
+        ("2nd January 2024", (2024, 1, 2)),
         ("2 Jan 2024", (2024, 1, 2)),
         ("02-Jan-24", (2024, 1, 2)),
         ("January 2, 2024 6:30 PM", (2024, 1, 2, 18, 30)),
@@ -111,6 +115,12 @@ def test_a_date_with_two_readings_needs_an_order():
 @pytest.mark.parametrize("cell", ["18:30", "18.30.00", "6:30 pm", datetime.time(18, 30)])
 def test_spellings_of_a_time(cell):
     assert TimeColumn(name="t").read(cell) == 18.5 * 3600
+
+
+@pytest.mark.parametrize("cell", ["12:00-13:00", "24:30:00"])
+def test_slots_and_durations_are_not_times(cell):
+    with pytest.raises(DemurError, match="not a time"):
+        TimeColumn(name="t").read(cell)
 
 
 def test_a_category_is_the_same_in_any_spelling():

@@ -6,6 +6,7 @@ import gzip
 import io
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import xlsxwriter
@@ -186,10 +187,10 @@ def test_an_ambiguous_file_names_the_place_and_the_option(tmp_path, name):
         ("x;price\n1.234;1\n2.500;2\n", "row 2, column 'x'.*--decimal", {"decimal": ","}, 1234),
         ("x\tprice\n1,234\t1\n2,500\t2\n", "row 2, column 'x'.*--decimal", {"decimal": ","}, 1.234),
         (
-            "d,price\n13/01/1970,1\n01/14/1970,2\n",
-            "column 'd'.*--date-order",
-            {"date_order": "dmy"},
-            12 * 86_400,
+            "d,price\n24-01-31,1\n",
+            "row 2, column 'd'.*dmy or ymd",
+            {"date_order": "ymd"},
+            1_706_659_200,
         ),
     ],
 )
@@ -208,6 +209,8 @@ def test_values_with_two_readings_are_never_guessed(tmp_path, content, message, 
         (CLEAN + "2024-05-01,Leeds,3,1,200\n", "row 22: it has 5 cells"),
         ('a,b,price\n1,"open,2\n3,x,4\n5,y,6\n', "row 2 opens a quote"),
         ('price,note\n1,ok\n2,"open\n3,x\n4,y\n', "row 3 opens a quote"),
+        ('price,note,x\n1,"big,0.1\n2,ok,0.2\n4,pipe 5",0.4\n', "row 2 opens a quote"),
+        ("d,price\n13/01/1970,1\n01/14/1970,2\n", "'01/14/1970', which does not fit"),
         (CLEAN.replace("950.5", "inf"), "row 2, column 'price'"),
         (CLEAN.replace("price", "prize"), "did you mean 'prize'"),
         ("size,price\n1,low\n2,high\n", "does not hold numbers"),
@@ -230,6 +233,42 @@ def test_percentages_are_fractions_unless_the_column_mixes_spellings(tmp_path):
         read(saved(tmp_path, content + "8,4\n"))
 
 
+def test_stored_numbers_keep_their_point_beside_decimal_commas(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        for at, row in enumerate([["a", "b", "price"], [1.125, "2,5", 1], [2.375, "1.250", 2]]):
+            sheet.write_row(at, 0, row)
+    assert read(tmp_path / "t.xlsx").values.tolist() == [[1.125, 2.5], [2.375, 1_250]]
+
+
+def test_na_can_be_a_name_or_a_category(tmp_path):
+    path = saved(tmp_path, "Na,price\n" + "NA,1\nEU,2\n,3\n" * 5)
+    assert read(path).columns[0].levels == ("EU",)
+    table = read(path, columns={"categorical": "Na"})
+    assert table.columns[0].levels == ("EU", "NA")
+    np.testing.assert_array_equal(table.values[:3, 0], [1, 0, np.nan])
+
+
+def test_a_cell_with_line_breaks_and_commas_is_one_cell(tmp_path):
+    path = saved(tmp_path, "price,address\n" + '1,"12 High St\nLeeds, UK"\n' * 5)
+    assert read(path).columns[0].levels == ("12 High St\nLeeds, UK",)
+
+
+def test_pandas_own_types():
+    frame = pd.DataFrame(
+        {
+            "band": pd.cut(np.arange(20), 2),
+            "wait": pd.to_timedelta(np.arange(20) * 1.5, "s"),
+            "month": pd.period_range("1970-01", periods=20, freq="M"),
+            "price": np.arange(20.0),
+        },
+        index=pd.date_range("1970-01-01", periods=20, name="day"),
+    )
+    table = read(frame)
+    assert [column.kind for column in table.columns] == ["date", "category", "number", "date"]
+    assert table.values[1].tolist() == [86_400, 0, 1.5, 31 * 86_400]
+
+
 def test_a_sensor_log_with_every_quirk_at_once(tmp_path):
     lines = ["Date;Time;CO(GT);T;;"]
     lines += [
@@ -250,7 +289,7 @@ def test_ids_and_free_text_are_left_out_with_a_notice_and_options_override():
     rng = np.random.default_rng(0)
     frame = pl.DataFrame(
         {
-            "instant": np.arange(1, 101),
+            "instant": np.arange(5_001, 5_101),
             "customerId": rng.permutation(100) * 7 + 1_000,
             "remark": [f"said {n} things" for n in range(100)],
             "year": np.arange(1900, 2000),

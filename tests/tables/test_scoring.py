@@ -8,7 +8,7 @@ import pytest
 
 import demur
 from demur.tables import delimited
-from tests.helpers import FIELDS, call, run_demur
+from tests.helpers import FIELDS, ORDINARY, call, run_demur
 
 HEADER = "id,speed_kmh,slope_percent,surface,tread_mm"
 
@@ -62,6 +62,16 @@ def test_a_bad_json_line_is_kept_as_an_invalid_row(model, tmp_path):
     assert out["reason"].to_list() == [None, "invalid", None]
     assert '{"speed_kmh": 5' in out["cause"][1]
     assert out["late"].to_list() == [None, None, "007"]
+
+
+def test_json_lines_keep_their_own_values(model, tmp_path):
+    records = [ORDINARY | {"id": 2**64 + 1, "meta": {"a": [1]}}, ORDINARY | {"id": 1.5}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    demur.score(model, tmp_path / "in.jsonl", tmp_path / "out.jsonl")
+    out = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
+    assert [dict(list(row.items())[:-9]) for row in out] == records
+    demur.score(model, tmp_path / "in.jsonl", tmp_path / "out.csv")
+    assert pl.read_csv(tmp_path / "out.csv", infer_schema=False)["id"][0] == str(2**64 + 1)
 
 
 def test_only_formulas_get_an_apostrophe(model, tmp_path):

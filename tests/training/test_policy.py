@@ -45,6 +45,35 @@ def test_a_table_of_mostly_fitted_rows_is_refused(folder, model, fresh, command)
         command(model, pl.concat([seen, fresh.drop("noise_m").head(100)]))
 
 
+def test_the_training_table_is_known_after_losing_digits(folder):
+    rounded = plane(2_000).select(pl.all().round(6)).cast(pl.Float32)
+    with pytest.raises(demur.DemurError, match="used to fit this model"):
+        demur.evaluate(folder / "plane.onnx", rounded.head(1_500))
+
+
+def test_labels_beyond_a_learnt_cap_lift_it():
+    capped = demur.train(
+        plane(2_000).with_columns(pl.col("y").clip(None, 2)), epochs=10, quiet=True
+    )
+    assert capped.predict(plane(500, 1)).upper.max() == 2
+    lifted = calibrate(capped, plane(2_000, 1))
+    assert demur.evaluate(lifted, plane(2_000, 2))["coverage"] > 0.87
+
+
+def test_a_calibration_remembers_its_groups_and_missing_markers(model, fresh):
+    rows = fresh.with_columns(driver=pl.int_range(pl.len()) // 100)
+    grouped = calibrate(model, rows, split_by="driver", missing=[-200])
+    with pytest.raises(demur.DemurError, match="at least 59 accepted"):
+        calibrate(grouped, rows, tolerance=50)
+    assert not grouped.predict(ORDINARY | {"tread_mm": -200}).defer[0]
+
+
+def test_too_few_groups_for_an_interval_are_refused():
+    frame = plane(1_000).with_columns(site=pl.int_range(pl.len()) // 100)
+    with pytest.raises(demur.DemurError, match=r"10 different values of 'site'.*at least 30"):
+        demur.train(frame, target="y", split_by="site", quiet=True)
+
+
 def test_coverage_on_the_calibration_rows_is_cross_fitted(model):
     # At 14 certify rows the quantile is their largest error, which covers them all in sample.
     rows = braking(19, seed=4)

@@ -52,7 +52,9 @@ device = click.option(
 reading = together(
     click.option("--missing", multiple=True, help="A value that means missing. Can be repeated."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The file's decimal mark."),
-    click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="Day or month first."),
+    click.option(
+        "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="Of day, month and year."
+    ),
     click.option("--header-row", type=click.IntRange(1), help="The row with the column names."),
     click.option("--no-header", is_flag=True, help="The columns are column_1, column_2 and so on."),
     click.option("--names", metavar="A,B,...", help="Column names, in place of the file's."),

@@ -1,6 +1,6 @@
 """Works out from a table's own cells which decimal mark and which date order it uses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 
 import polars as pl
 
@@ -19,7 +19,7 @@ class Conventions:
     def __init__(self, options: ReadOptions, delimiter: str | None) -> None:
         self._options, self._delimiter = options, delimiter
         self._marks: dict[str, set[str]] = {}
-        self._orders: dict[str, dict[str, str]] = {}
+        self._orders: dict[str, set[str]] = {}
         self._assumed: dict[str, str] = {}
 
     def decimal_marks(self, columns: Sequence[pl.Series]) -> dict[str, str | None]:
@@ -39,17 +39,18 @@ class Conventions:
         if self._options.date_order:
             return self._options.date_order
         days = column.str.extract(r"(?:^|[^\d./:-])(\d\d?[-/.]\d\d?[-/.]\d{2,4})").drop_nulls()
-        shown = self._orders.setdefault(column.name, {})
-        shown |= _evidence(days.unique(maintain_order=True), cells.date_readings)
+        possible = self._orders.setdefault(column.name, set(cells.DATE_ORDERS))
         assumed = self._assumed.get(column.name)
-        if len(shown) > 1 or (assumed and shown and assumed not in shown):
-            raise DemurError(
-                f"column {quoted(column.name)} has dates such as "
-                f"{' and '.join(map(quoted, shown.values()))}, which do not fit the order of day "
-                "and month in its other rows; give --date-order dmy or mdy"
-            )
-        elsewhere = {order for orders in self._orders.values() for order in orders}
-        order = min(shown or elsewhere) if len(shown or elsewhere) == 1 else trained_with
+        for day in days.unique(maintain_order=True):
+            possible &= set(cells.date_readings(day) or possible)
+            if not possible or (assumed and assumed not in possible):
+                raise DemurError(
+                    f"column {quoted(column.name)} has {quoted(day)}, which does not fit the order "
+                    "of day and month in its other rows; correct it, or give --date-order"
+                )
+        everywhere = set.intersection(*self._orders.values())
+        shown = [min(orders) for orders in (possible, everywhere) if len(orders) == 1]
+        order = shown[0] if shown else trained_with if trained_with in possible else None
         if order and len(days):
             self._assumed[column.name] = order
         return order
@@ -60,14 +61,11 @@ class Conventions:
     def _marks_shown(self, column: pl.Series) -> set[str]:
         marked = column.filter(column.str.contains_any([".", ","]))
         grouped = marked.str.contains(r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$")
-        marks = set(_evidence(marked.filter(~grouped).head(_SAMPLE), cells.number_readings))
+        readings = map(
+            cells.number_readings, map(cells.fold, marked.filter(~grouped).head(_SAMPLE))
+        )
+        marks = {min(found) for found in readings if len(found) == 1}
         # "987" beside "1,234", where commas also separate the cells: those are thousands.
         if not marks and self._delimiter == "," and marked.str.contains(",").any():
             return {"."} if column.str.contains(r"^\D*\d{3}\D*$").any() else set()
         return marks
-
-
-def _evidence(texts: Iterable[str], readings: Callable[[str], cells.Readings]) -> dict[str, str]:
-    """For each convention, a cell that can be read in no other way."""
-    read = ((text, readings(cells.fold(text))) for text in texts)
-    return {min(found): text for text, found in read if len(found) == 1}

@@ -15,6 +15,7 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.csv
 
+from demur.cells import number_readings
 from demur.errors import DemurError
 from demur.tables.layout import SAMPLE_ROWS, Grid, Layout, find_layout, usual_width
 from demur.tables.options import ReadOptions
@@ -105,6 +106,7 @@ def _raw_batches(path: Path, delimiter: str, width: int, layout: Layout) -> Iter
             column_types=dict.fromkeys(names, pa.large_string()),
             null_values=[""],
             strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
             check_utf8=False,
         ),
     ) as reader:
@@ -140,12 +142,14 @@ def _mend(
 
 
 def _refuse_swallowed_rows(frame: pl.DataFrame, number: int, delimiter: str) -> None:
-    """A quote left open in the last column leaves a row of the right width that holds the rest."""
-    last = frame.to_series(frame.width - 1)
-    for row in last.str.contains("\n", literal=True).arg_true():
-        lines = last[row].splitlines()[1:]
-        if frame.width > 1 and {line.count(delimiter) for line in lines} == {frame.width - 1}:
-            raise _unclosed_quote(number + row)
+    """A stray quote can join several rows into one of the right width."""
+    for at, column in enumerate(frame):
+        for row in column.str.contains("\n", literal=True).arg_true():
+            lines = [line.split(delimiter) for line in column[row].splitlines()]
+            widths = [frame.width - at, *[frame.width] * (len(lines) - 2), at + 1]
+            is_rows = frame.width > 1 and list(map(len, lines)) == widths
+            if is_rows and any(number_readings(cell) for line in lines for cell in line):
+                raise _unclosed_quote(number + row)
 
 
 def _unclosed_quote(number: int) -> DemurError:

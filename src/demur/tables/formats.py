@@ -14,7 +14,7 @@ import polars as pl
 from demur.errors import DemurError, listed, quoted, suggestion
 from demur.tables.layout import SAMPLE_ROWS, checked_names, find_layout
 from demur.tables.options import ReadOptions
-from demur.tables.table import Batch, Table, batch_rows, in_batches
+from demur.tables.table import JSON_START, Batch, Table, batch_rows, in_batches
 
 
 def read_parquet(path: Path, label: str, options: ReadOptions) -> Table:
@@ -40,10 +40,10 @@ def read_json_lines(path: Path, label: str, options: ReadOptions) -> Table:
     """Two passes: the first finds every key and its type, so that all batches agree."""
     seen: dict[tuple[str, type], None] = {}
     rows = 0
-    for _, record in _records(path):
+    for _, record, _ in _records(path):
         rows += 1
         if isinstance(record, dict):
-            seen.update(dict.fromkeys(zip(record, map(type, record.values()), strict=True)))
+            seen.update(dict.fromkeys(zip(record, map(_kind, record.values()), strict=True)))
     kinds: dict[str, set[type]] = {}
     for key, kind in seen:
         kinds.setdefault(key, set()).add(kind)
@@ -54,27 +54,31 @@ def read_json_lines(path: Path, label: str, options: ReadOptions) -> Table:
     def batches() -> Iterator[Batch]:
         records, done = _records(path), 0
         while block := list(itertools.islice(records, batch_rows(len(names)) // 4 + 1)):
-            objects = [record if isinstance(record, dict) else {} for _, record in block]
+            objects = [record if isinstance(record, dict) else {} for _, record, _ in block]
             frame = pl.DataFrame(
                 series_of(name, [record.get(key) for record in objects], kinds[key])
                 for name, key in zip(names, kinds, strict=True)
             )
-            broken = {row: why for row, (_, why) in enumerate(block) if isinstance(why, str)}
+            if not options.names:
+                starts = [
+                    line.strip()[:-1] + "," if record else "{"
+                    for record, (_, _, line) in zip(objects, block, strict=True)
+                ]
+                frame = frame.with_columns(pl.Series(JSON_START, starts))
+            broken = {row: why for row, (_, why, _) in enumerate(block) if isinstance(why, str)}
             done += len(block)
-            yield Batch(frame, np.array([number for number, _ in block]), broken, done / rows)
+            yield Batch(frame, np.array([number for number, _, _ in block]), broken, done / rows)
 
-    return Table(label, names, batches())
+    stored = (name for name, key in zip(names, kinds, strict=True) if float in kinds[key])
+    return Table(label, names, batches(), stored_numbers=frozenset(stored))
 
 
 def series_of(name: str, values: list[Any], kinds: set[type] | None = None) -> pl.Series:
     """Python values as a typed column. Mixed ones become text, which is read cell by cell."""
-    kinds = (kinds or set(map(type, values))) - {type(None)}
+    kinds = (kinds or set(map(_kind, values))) - {type(None)}
     for dtype, allowed in ((pl.Int64, {int}), (pl.Float64, {int, float}), (pl.Boolean, {bool})):
         if kinds and kinds <= allowed:
-            try:
-                return pl.Series(name, values, dtype)
-            except (OverflowError, TypeError) as error:
-                raise DemurError(f"column {quoted(name)} has a number past 64 bits") from error
+            return pl.Series(name, values, dtype)
     return pl.Series(name, [None if v is None else _as_text(v) for v in values], pl.String)
 
 
@@ -97,20 +101,24 @@ def read_spreadsheet(path: Path, label: str, options: ReadOptions) -> Table:
     if options.sheet is None and len(used) > 1:
         raise DemurError(f"the sheets {listed(used)} all hold data; choose one with --sheet")
     sheet = sheets[options.sheet or next(iter(used or sheets))]
-    grid = [list(map(_sheet_text, row)) for row in sheet.to_python(skip_empty_area=False)]
+    rows = sheet.to_python(skip_empty_area=False)
+    grid = [list(map(_sheet_text, row)) for row in rows]
     layout = find_layout(grid[: SAMPLE_ROWS + (options.header_row or 0)], options)
     frame = pl.DataFrame(grid, orient="row").select(pl.all().replace("", None))
-    return Table(label, list(layout.names.values()), map(layout.trim, in_batches(frame, 1)))
+    stored = (n for at, n in layout.names.items() if any(type(row[at]) is float for row in rows))
+    batches = map(layout.trim, in_batches(frame, 1))
+    return Table(label, list(layout.names.values()), batches, stored_numbers=frozenset(stored))
 
 
-def _records(path: Path) -> Iterator[tuple[int, dict[str, Any] | str]]:
-    """Each line's number with its object, or with why it has none."""
+def _records(path: Path) -> Iterator[tuple[int, dict[str, Any] | str, str]]:
+    """Each line's number, its object or why it has none, and its text."""
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
             if line.strip():
                 record = parse_json(line)
-                is_object = isinstance(record, dict)
-                yield number, record if is_object else f"{quoted(line, 2000)} is not a JSON object"
+                if not isinstance(record, dict):
+                    record = f"{quoted(line, 2_000)} is not a JSON object"
+                yield number, record, line
 
 
 def parse_json(line: str) -> Any:
@@ -122,6 +130,11 @@ def parse_json(line: str) -> Any:
             return json.loads(line)
         except (ValueError, RecursionError):
             return None
+
+
+def _kind(value: object) -> type:
+    """A whole number too long for a float counts as text, which keeps its digits."""
+    return str if type(value) is int and value.bit_length() > 53 else type(value)
 
 
 def _as_text(value: object) -> str:

@@ -29,8 +29,8 @@ class FrameReader:
         except DemurError as error:
             raise DemurError(f"{table.label}: {error}") from None
         self.conventions = Conventions(options, table.delimiter)
-        self._label = table.label
-        self._columns = [_with_markers(column, options.markers) for column in columns]
+        self._label, self._stored_numbers = table.label, table.stored_numbers
+        self._columns = [column.with_markers(options.markers) for column in columns]
         self._read_cell = [functools.lru_cache(16_384, typed=True)(c.read) for c in self._columns]
 
     def read(self, batch: Batch) -> Rows:
@@ -40,7 +40,8 @@ class FrameReader:
         problems = {row: Problem(None, why) for row, why in batch.broken.items()}
         for at, (cells, convention) in enumerate(zip(series, conventions, strict=True)):
             column = self._columns[at]
-            quick = _quick_values(cells, column, convention)
+            stored = cells.name in self._stored_numbers
+            quick = _quick_values(cells, column, None if stored else convention)
             values[at] = quick.to_numpy()
             if isinstance(column, NumberColumn) and column.blank_numbers:
                 values[at] = column.read_numbers(values[at])
@@ -93,15 +94,12 @@ def read_frame(data: Any, columns: Sequence[Column]) -> Rows:
     return reader.read(Batch(frame, np.arange(len(frame))))
 
 
-def _with_markers(column: Column, markers: tuple[str, ...]) -> Column:
-    fields = column.model_dump() | {"missing": tuple(dict.fromkeys(column.missing + markers))}
-    return column.model_validate(fields) if markers else column
-
-
 def _plain(cells: pl.Series) -> pl.Series:
     """A column in a type whose distinct values can be listed."""
     if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Binary):
         return pl.Series(cells.name, [None if c is None else str(c) for c in cells.to_list()])
+    if cells.dtype == pl.Duration:
+        return cells.dt.total_microseconds() / 1e6
     return cells.cast(pl.String) if cells.dtype in (pl.Categorical, pl.Enum, pl.Null) else cells
 
 

@@ -35,6 +35,9 @@ class Layout:
             filled |= column.str.contains(r"[^\s`]").fill_null(False).to_numpy()
             if filled.all():
                 break
+        if frame.width == 1:
+            # A table of one column writes a missing value as "", and a blank line as nothing.
+            filled |= frame.to_series().eq_missing("").to_numpy()
         keep = filled & (batch.numbers > self.header_row)
         frame = frame.select(pl.nth(at).alias(name) for at, name in self.names.items())
         positions = np.cumsum(keep) - 1
@@ -86,7 +89,7 @@ def _find_header(grid: Grid, filled: list[set[int]]) -> int:
     for at, row in enumerate(grid):
         texts = [cells.fold(cell) for cell in row]
         values = [cell for cell, text in zip(row, texts, strict=True) if _is_value(text)]
-        count = sum(text not in cells.MISSING and not text.startswith("```") for text in texts)
+        count = sum(bool(text) and not text.startswith("```") for text in texts)
         if values and ((best is not None and words >= usual - 1) or count >= usual):
             if best is None or 2 * words <= usual:
                 raise DemurError(

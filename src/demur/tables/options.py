@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from demur.cells import DateOrder, DecimalMark
+from demur.cells import DATE_ORDERS, DateOrder, DecimalMark
 from demur.errors import DemurError, quoted
 
 
@@ -25,8 +25,8 @@ class ReadOptions:
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
             raise DemurError(f"--decimal must be . or , and not {quoted(self.decimal)}")
-        if self.date_order not in (None, "dmy", "mdy"):
-            raise DemurError(f"--date-order must be dmy or mdy, not {quoted(self.date_order)}")
+        if self.date_order not in (None, *DATE_ORDERS):
+            raise DemurError(f"--date-order must be dmy, mdy or ymd, not {quoted(self.date_order)}")
         if self.header_row is not None and self.header_row < 0:
             raise DemurError("--header-row counts from 1")
         if self.delimiter is not None and (

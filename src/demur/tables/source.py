@@ -50,6 +50,10 @@ def as_frame(data: Any, options: ReadOptions) -> pl.DataFrame:
         keys = dict.fromkeys(key for row in data for key in row)
         columns = [formats.series_of(str(key), [row.get(key) for row in data]) for key in keys]
     elif hasattr(data, "items"):
+        # A pandas index that has a name holds data.
+        index = getattr(getattr(data, "index", None), "names", [None])
+        if all(name is not None and name not in data for name in index):
+            data = data.reset_index()
         columns = [_as_series(str(name), values) for name, values in data.items()]
     else:
         raise DemurError(
@@ -64,12 +68,14 @@ def as_frame(data: Any, options: ReadOptions) -> pl.DataFrame:
 def _as_series(name: str, values: Any) -> pl.Series:
     if isinstance(values, str | Mapping) or np.ndim(values) != 1:
         raise DemurError(f"column {quoted(name)} must be a sequence of single values")
-    if isinstance(values, list | tuple) and {bool, float} <= set(map(type, values)):
-        return formats.series_of(name, list(values))
-    try:
-        return pl.Series(name, pa.array(values, from_pandas=True))
-    except (pa.ArrowException, OverflowError):
-        return formats.series_of(name, list(values))
+    # Arrow would take True for 1.0 in a list of floats.
+    if not isinstance(values, list | tuple) or bool not in map(type, values):
+        with contextlib.suppress(pa.ArrowException, OverflowError):
+            array: Any = pa.array(values, from_pandas=True)
+            # pandas' intervals and periods mean what their text says.
+            if not isinstance(getattr(array, "dictionary", array).type, pa.BaseExtensionType):
+                return pl.Series(name, array)
+    return formats.series_of(name, list(values))
 
 
 def _open_file(data: Any, label: str, options: ReadOptions, scratch: Path) -> Table:

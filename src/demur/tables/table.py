@@ -9,6 +9,8 @@ import polars as pl
 from demur.arrays import Indices
 
 BATCH_CELLS = 500_000
+JSON_START = "\0json"
+"""An extra column from JSON Lines: each line's own text, open for more keys."""
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Table:
     batches: Iterator[Batch]
     """At least one, so that a table without rows still has columns."""
     delimiter: str | None = None
+    stored_numbers: frozenset[str] = frozenset()
+    """Text columns that hold cells which the file stored as numbers, so with a decimal point."""
 
     def whole(self) -> Batch:
         batches = list(self.batches)

@@ -14,6 +14,7 @@ import polars as pl
 
 from demur.errors import DemurError
 from demur.files import PathLike, atomic_write
+from demur.tables.table import JSON_START
 
 Write = Callable[[pl.DataFrame], None]
 
@@ -57,10 +58,21 @@ def open_writer(path: PathLike, form: str) -> Iterator[Write]:
             cells.write_csv(file, include_header=False, separator=separator)
 
         def write_json_lines(frame: pl.DataFrame) -> None:
-            columns = (_flat(column) if column.dtype == pl.Binary else column for column in frame)
-            pl.DataFrame(columns).write_ndjson(file)
+            if JSON_START in frame.columns:
+                added = frame.columns[frame.columns.index(JSON_START) + 1 :]
+                lines = pl.col(JSON_START) + pl.struct(added).struct.json_encode().str.slice(1)
+                frame.select(lines).write_csv(file, include_header=False, quote_style="never")
+            else:
+                pl.DataFrame(_flat(c) if c.dtype == pl.Binary else c for c in frame).write_ndjson(
+                    file
+                )
 
-        yield {"parquet": write_parquet, "jsonl": write_json_lines}.get(form, write_csv)
+        write = write_parquet if form == "parquet" else write_csv
+        yield (
+            write_json_lines
+            if form == "jsonl"
+            else lambda f: write(f.drop(JSON_START, strict=False))
+        )
 
 
 @contextlib.contextmanager
