@@ -47,7 +47,8 @@ def score_table(figures: Figures) -> list[Row]:
 
 def group_table(figures: Figures, target: str) -> list[Row]:
     keys = ("rmse", "mae", "nll", "coverage", "interval_width")
-    rows = [[target, "Rows", "Deferred", *(LABELS[key][0] for key in keys)]]
+    title = "Group" if len(figures["targets"]) == 1 else f"Group, for {target}"
+    rows = [[title, "Rows", "Deferred", *(LABELS[key][0] for key in keys)]]
     for name, group in figures["by"].items():
         shown = (LABELS[key][1](of_target(group, target)[key]) for key in keys)
         rows.append([name, f"{group['rows']:,}", percent(group["deferred"]), *shown])

@@ -105,7 +105,7 @@ def test_a_model_that_learns_nothing_says_so():
 def test_prices_get_skewed_intervals_and_the_dearest_are_not_simply_deferred():
     def prices(rows, seed):
         frame = plane(rows, seed).with_columns(mean=pl.col("a") - pl.col("b") / 2 + 5)
-        noise = 0.15 * np.exp(frame["c"].to_numpy() / 3)
+        noise = 0.4 * np.exp(frame["c"].to_numpy() / 3)
         draws = np.random.default_rng(seed + 1).normal(frame["mean"], noise)
         return frame.drop("mean").with_columns(y=np.exp(draws))
 
@@ -113,14 +113,14 @@ def test_prices_get_skewed_intervals_and_the_dearest_are_not_simply_deferred():
     result = model.predict(rows)
     assert model.manifest.targets[0].transform.power == 0
     assert (result.upper - result.prediction > result.prediction - result.lower).all()
-    assert np.median(result.aleatoric / result.prediction) == pytest.approx(0.15, rel=0.15)
+    assert np.median(result.aleatoric / result.prediction) == pytest.approx(0.4, rel=0.15)
     assert result.defer[rows["y"] > rows["y"].quantile(0.9)].mean() < 0.3
     assert rows["c"].filter(result.defer).median() > 1.3
     wild = model.predict([[40, 0, 0], [-40, 0, 0]])
     assert (wild.upper < 1e4 * rows["y"].max()).all()
     assert (wild.epistemic > 1).all()
     # The true density's NLL, which has the transform's Jacobian in it.
-    best = np.log(0.15) + 1.419 + rows["y"].log().mean()
+    best = np.log(0.4) + 1.419 + rows["y"].log().mean()
     assert demur.evaluate(model, rows)["nll"] == pytest.approx(best, abs=0.1)
 
 

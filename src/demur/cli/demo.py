@@ -51,8 +51,9 @@ def run(folder: str, port: int | None) -> None:
             with contextlib.suppress(KeyboardInterrupt):
                 server.process.wait()
         else:
-            port_option = f"--port {server.url.rpartition(':')[2]}"
-            click.echo(f"after starting the server again:\n  demur serve {folder} {port_option}")
+            again = [str(Path(sys.executable).with_name("demur")), "serve", folder, "--port"]
+            command = shlex.join([*again, server.url.rpartition(":")[2]])
+            click.echo(f"after starting the server again:\n  {command}")
 
 
 def _write_table(folder: Path) -> Path:
