@@ -129,6 +129,7 @@ def measure(
             for name, (size, connections) in WORKLOADS.items()
         }
         if server == "demur":
+            loads["tensors"] = wrk(base + V2, body_for(V2, rows), JSON, 4, seconds)
             loads["binary"] = wrk(base + V2, *binary_request(rows), 4, seconds)
             for name, (size, connections) in WORKLOADS.items():
                 with on_core(CLIENT_CORE):
@@ -139,7 +140,9 @@ def measure(
                         seconds=seconds,
                         quiet=True,
                     )
+                mark = " (flagged as a bottleneck)" * own.generator_limited
                 loads[f"bench {name}"] = Load(own.requests_per_second, own.p50_ms)
+                print(f"demur bench, {name}: measured{mark}")
     return loads
 
 
@@ -153,7 +156,7 @@ def binary_request(rows: pl.DataFrame) -> tuple[bytes, dict[str, str]]:
 
 def main() -> None:
     arguments = common.parser(__doc__, "a CSV file of numbers, with the target last")
-    arguments.add_argument("--seconds", type=int, default=4)
+    arguments.add_argument("--seconds", type=int, default=5)
     arguments.add_argument(
         "--peers", nargs="*", default=list(SERVERS)[1:], choices=list(SERVERS)[1:]
     )
@@ -192,7 +195,12 @@ def main() -> None:
         "1,000 rows (rows/s)",
     ]
     common.print_table("Each at its best, with demur's lead", ["Server", *header], lines)
-    rates = {"JSON": large, "binary tensors": own["binary"].per_second * len(rows), "bare": bare}
+    rates = {
+        "JSON instances": large,
+        "JSON tensors, as MLServer is sent": own["tensors"].per_second * len(rows),
+        "Binary tensors": own["binary"].per_second * len(rows),
+        "Bare": bare,
+    }
     lines = [[name, f"{rate:,.0f}", f"{rate / bare:.0%}"] for name, rate in rates.items()]
     common.print_table("1,000 rows beside bare ONNX Runtime", ["", "Rows/s", "Of bare"], lines)
     lines = [

@@ -3,22 +3,21 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from demur.columns import Rows
 from demur.errors import DemurError
 from demur.instances import as_matrix
 from demur.model import Model
-from demur.policy import REASONS, limits_for
+from demur.policy import limits_for
 from demur.service.jobs import Decoded, Job, Refusal, Results
 
 log = logging.getLogger("demur")
 
 
-@dataclass(slots=True)
-class Tally:
+class Tally(msgspec.Struct, gc=False):
     """What a batch adds to the metrics."""
 
     started: float
@@ -29,9 +28,6 @@ class Tally:
     dry_run: int = 0
     codes: bytes = b""
     """The decisions that count towards deferrals, as positions in REASONS."""
-
-    def by_code(self) -> list[int]:
-        return [self.codes.count(code) for code in range(len(REASONS))]
 
 
 def decode(model: Model, job: Job) -> None:

@@ -23,8 +23,7 @@ class JsonDecoder(Generic[Request]):
         self._strict = msgspec.json.Decoder(kind).decode
 
     def decode(self, body: bytes) -> Request:
-        if len(body) > MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > MOST_CONTAINERS:
-            raise Refusal(413, "the body has over a million arrays and objects; send it in parts")
+        check_containers(body)
         try:
             return self._strict(body)
         except (ValueError, RecursionError):
@@ -52,6 +51,11 @@ class JsonDecoder(Generic[Request]):
             if key not in known and any(map(resembles_a_parameter, [key, *nested])):
                 raise Refusal(422, f'{quoted(key)} is out of place; options go in "parameters"')
         return {key: value for key, value in document.items() if key in known}
+
+
+def check_containers(body: bytes) -> None:
+    if len(body) > MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > MOST_CONTAINERS:
+        raise Refusal(413, "the body has over a million arrays and objects; send it in parts")
 
 
 def resembles_a_parameter(key: str) -> bool:

@@ -6,9 +6,10 @@ Anything unusual goes down uvicorn's normal path, to FastAPI and then the same f
 import asyncio
 import time
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import httptools
+import msgspec
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
@@ -21,23 +22,25 @@ from demur.service.served import SMALL_UPLOAD_BYTES, Served
 UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding"})
 MOST_HEAD_BYTES = 64 << 10
 MOST_PIPELINED = 2_048
-_UNWATCHED = asyncio.Event()
 
 
-class Exchange:
+class Exchange(msgspec.Struct):
     """One request on the fast lane.
 
     It stands in for uvicorn's request cycle, so that uvicorn queues pipelined requests behind
     it and waits for it at shutdown.
     """
 
-    disconnected = response_started = response_complete = False
-    keep_alive = more_body = True
-    message_event = _UNWATCHED
-
-    def __init__(self, lane: "FastLane", route: tuple[Served, Codec]) -> None:
-        self.lane, self.route = lane, route
-        self.chunks: list[bytes] = []
+    lane: "FastLane"
+    route: tuple[Served, Codec]
+    fields: dict[bytes, bytes]
+    chunks: list[bytes]
+    disconnected: bool = False
+    response_started: bool = False
+    response_complete: bool = False
+    keep_alive: bool = True
+    more_body: bool = True
+    message_event: ClassVar[asyncio.Event] = asyncio.Event()
 
     def has_left(self) -> bool:
         return self.lane.transport.is_closing()
@@ -51,7 +54,6 @@ class FastLane(HttpToolsProtocol):
     def __init__(self, routes: Mapping[bytes, tuple[Served, Codec]], **arguments: Any) -> None:
         super().__init__(**arguments)
         self._routes = routes
-        self._fields: dict[bytes, bytes] = {}
         self._exchange: Exchange | None = None
         self._running: RequestResponseCycle | None = None
         self._heads: tuple[object, object, bytes] = (None, None, b"")
@@ -114,7 +116,7 @@ class FastLane(HttpToolsProtocol):
             and (size := int(fields.get(b"content-length", 0))) <= SMALL_UPLOAD_BYTES
             and route[0].admit(fields, size) is None
         ):
-            self._fields, self._exchange = fields, Exchange(self, route)
+            self._exchange = Exchange(self, route, fields, [])
             self.cycle = cast(Any, self._exchange)
             return
         if len(self.pipeline) >= MOST_PIPELINED:
@@ -143,7 +145,7 @@ class FastLane(HttpToolsProtocol):
             return
         served, codec = exchange.route
         body, exchange.chunks, exchange.more_body = b"".join(exchange.chunks), [], False
-        served.predict(codec, self._fields, body, exchange)
+        served.predict(codec, exchange.fields, body, exchange)
 
     def send(self, reply: Reply, keep_alive: bool) -> None:
         if self.transport.is_closing():

@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from demur.columns import Rows, match_names
 from demur.errors import DemurError, listed, quoted, suggestion
@@ -13,11 +14,12 @@ from demur.predictions import NUMBERS, Predictions
 from demur.service.decoding import JsonDecoder, read_parameters, resembles_a_parameter
 from demur.service.instances_codec import certified, check_count, most_instances
 from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
-from demur.service.tensors import Tensor, TensorParameters, pack_strings
+from demur.service.tensors import Tensor, TensorParameters, pack_string, pack_strings
 
 JSON_LENGTH = b"inference-header-content-length"
 MATRIX = "inputs"
-_REASONS = [reason or "" for reason in REASONS]
+_REASONS = np.array([reason or "" for reason in REASONS], object)
+_PACKED_REASONS = np.array(list(map(pack_string, _REASONS)), object)
 
 
 class WantedOutput(msgspec.Struct, gc=False):
@@ -89,13 +91,13 @@ class InferenceCodec:
         predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
         tensors, chunks = [], []
         for name, binary in wanted.items():
-            values, (datatype, shape) = _output(predictions, name), self._outputs[name]
+            datatype, shape = self._outputs[name]
             tensor = Tensor(name, [stop - start, *shape], datatype)
             if binary:
-                chunks.append(pack_strings(values) if datatype == "BYTES" else values.tobytes())
+                chunks.append(_as_bytes(predictions, name))
                 tensor.parameters = TensorParameters(len(chunks[-1]))
             else:
-                tensor.data = values if datatype == "BYTES" else values.ravel().tolist()
+                tensor.data = _as_list(predictions, name)
             tensors.append(tensor)
         reply = InferReply(self._model.name, self._model.version, tensors, identifier)
         if (is_certified := certified(request, result)) is not None:
@@ -151,12 +153,17 @@ class InferenceCodec:
         return self._model.read(cells.reshape(-1, width))
 
 
-def _output(predictions: Predictions, name: str) -> Any:
+def _as_bytes(predictions: Predictions, name: str) -> bytes:
     if name == "reason":
-        return list(map(_REASONS.__getitem__, predictions.codes.tolist()))
+        return b"".join(_PACKED_REASONS[predictions.codes].tolist())
     if name == "cause":
-        texts = [""] * len(predictions)
-        for row, text in predictions.cause_texts().items():
-            texts[row] = text
-        return texts
-    return getattr(predictions, name)
+        return pack_strings(len(predictions), predictions.cause_texts())
+    return bytes(getattr(predictions, name).tobytes())
+
+
+def _as_list(predictions: Predictions, name: str) -> list[Any]:
+    if name == "cause":
+        texts = predictions.cause_texts()
+        return [texts.get(row, "") for row in range(len(predictions))]
+    values = _REASONS[predictions.codes] if name == "reason" else getattr(predictions, name)
+    return list(values.ravel().tolist())

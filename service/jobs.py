@@ -1,8 +1,7 @@
 """A predict request on its way through the service, whatever route or protocol it came by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import msgspec
 
@@ -15,7 +14,7 @@ Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
 
 
-class Reply(NamedTuple):
+class Reply(msgspec.Struct, gc=False):
     status: int
     body: bytes
     headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/json"),)
@@ -31,7 +30,7 @@ class Refusal(Exception):
         message = str(self).encode(errors="replace").decode()
         reply = Reply(self.status, msgspec.json.encode({"error": message}))
         if self.status == 429:
-            return reply._replace(headers=(*reply.headers, (b"retry-after", b"1")))
+            reply.headers += ((b"retry-after", b"1"),)
         return reply
 
 
@@ -51,8 +50,7 @@ class Parameters(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     dry_run: bool = False
 
 
-@dataclass(slots=True)
-class Decoded:
+class Decoded(msgspec.Struct, gc=False):
     rows: int
     values: list[float] | Floats
     """One row after another, or [rows, columns]."""
@@ -60,7 +58,7 @@ class Decoded:
     parameters: Parameters | None
     context: Any = None
     """Whatever else the codec needs to write the reply."""
-    limits: Limits = field(default_factory=dict)
+    limits: Limits | None = None
 
 
 class Codec(Protocol):
@@ -86,8 +84,7 @@ class Results:
         return self._answers
 
 
-@dataclass(slots=True)
-class Job:
+class Job(msgspec.Struct, gc=False):
     codec: Codec
     headers: Headers
     body: bytes

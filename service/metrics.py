@@ -40,6 +40,16 @@ class Histogram:
         self._counts[bisect.bisect_left(self._bounds, value)] += 1
         self.total += value
 
+    def observe_since(self, now: float, starts: Sequence[float]) -> None:
+        """Observes `now` less each of the ascending starts: most batches fall in one bucket."""
+        bucket = bisect.bisect_left(self._bounds, now - starts[0])
+        if bucket == bisect.bisect_left(self._bounds, now - starts[-1]):
+            self._counts[bucket] += len(starts)
+        else:
+            for start in starts:
+                self._counts[bisect.bisect_left(self._bounds, now - start)] += 1
+        self.total += now * len(starts) - sum(starts)
+
     def buckets(self) -> list[tuple[str, float]]:
         names = [*map(floatToGoString, self._bounds), "+Inf"]
         return list(zip(names, itertools.accumulate(self._counts), strict=True))

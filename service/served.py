@@ -61,10 +61,7 @@ class Served:
         caller.reply(refusal.reply())
 
     def predict(self, codec: Codec, headers: Headers, body: bytes, caller: Caller) -> None:
-        """Replies to the caller once, unless it leaves first. Call it on the event loop."""
-        if (refusal := self.admit(headers, len(body))) is not None:
-            self.refuse(refusal, caller)
-            return
+        """Replies to the caller once, unless it leaves first. Call on the loop, after `admit`."""
         if not self._arrivals:
             # This runs once the loop has read all that is ready, so nothing waits for company.
             asyncio.get_running_loop().call_soon(self._dispatch)
@@ -83,7 +80,7 @@ class Served:
             budget -= size
             batches.decode(self.model, job)
             if job.request is None:
-                self._reply(job, started)
+                self._reply([job])
             else:
                 small.append(job)
                 rows += job.request.rows
@@ -125,27 +122,31 @@ class Served:
         self._finish(jobs, work.result())
 
     def _finish(self, jobs: list[Job], tally: batches.Tally) -> None:
-        for job in jobs:
-            self._reply(job, tally.started)
-        metrics = self.metrics
+        metrics, arrivals = self.metrics, self._reply(jobs)
         metrics.busy_seconds += tally.ended - tally.started
+        if arrivals:
+            metrics.request_duration_seconds.observe_since(time.perf_counter(), arrivals)
+            metrics.queue_wait_seconds.observe_since(tally.started, arrivals)
         if tally.rows:
             metrics.inference_duration_seconds.observe(tally.inference_seconds)
             metrics.batch_size.observe(tally.rows)
             metrics.predictions += tally.answered
             metrics.dry_run_predictions += tally.dry_run
-            for code, count in enumerate(tally.by_code()):
-                metrics.by_code[code] += count
+            for code in set(tally.codes):
+                metrics.by_code[code] += tally.codes.count(code)
 
-    def _reply(self, job: Job, batch_started: float) -> None:
-        if (reply := job.reply) is None:
-            raise RuntimeError("a job left its batch without a reply")
-        job.caller.reply(reply)
-        if reply.status == 200:
-            self.metrics.queue_wait_seconds.observe(batch_started - job.arrived)
-            self.metrics.request_duration_seconds.observe(time.perf_counter() - job.arrived)
-        else:
-            self.metrics.errors[reply.status] += 1
+    def _reply(self, jobs: list[Job]) -> list[float]:
+        """Returns when each of the answered ones arrived, in order."""
+        arrivals = []
+        for job in jobs:
+            if (reply := job.reply) is None:
+                raise RuntimeError("a job left its batch without a reply")
+            job.caller.reply(reply)
+            if reply.status == 200:
+                arrivals.append(job.arrived)
+            else:
+                self.metrics.errors[reply.status] += 1
+        return sorted(arrivals)
 
 
 def _warm_up(model: Model) -> int:

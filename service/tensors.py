@@ -3,7 +3,7 @@
 import itertools
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
@@ -87,6 +87,10 @@ def pack_string(text: str) -> bytes:
     return _LENGTH.pack(len(encoded)) + encoded
 
 
-def pack_strings(texts: Iterable[str]) -> bytes:
-    texts = list(texts)
-    return b"".join(map({text: pack_string(text) for text in set(texts)}.__getitem__, texts))
+def pack_strings(count: int, texts: Mapping[int, str]) -> bytes:
+    """`count` strings, all empty but for those given by position."""
+    parts = [pack_string("")] * count
+    packed = {text: pack_string(text) for text in set(texts.values())}
+    for at, text in texts.items():
+        parts[at] = packed[text]
+    return b"".join(parts)

@@ -33,6 +33,11 @@ class InstanceReader:
         self._plain = [isinstance(c, NumberColumn) and not c.blank_numbers for c in columns]
         self._cached_match = functools.lru_cache(16)(self._match)
         self._all_plain = all(self._plain)
+        self.required_numbers = [
+            plain and not column.optional
+            for plain, column in zip(self._plain, columns, strict=True)
+        ]
+        self._others = [at for at, required in enumerate(self.required_numbers) if not required]
         self._read_text = [functools.lru_cache(_CACHED_CELLS)(column.read) for column in columns]
 
     def read(self, instances: Sequence[Any]) -> tuple[list[float], dict[int, Problem]]:
@@ -49,15 +54,25 @@ class InstanceReader:
         problems: dict[int, Problem] = {}
         return Rows(as_matrix(self._values(cells, problems), len(self._columns)), problems)
 
+    def read_others(self, cells: list[Any]) -> dict[int, Problem]:
+        """Reads cells in place, given that the `required_numbers` are finite numbers already."""
+        problems: dict[int, Problem] = {}
+        self._read_columns(self._others, cells, problems)
+        return problems
+
     def _values(self, cells: list[Any], problems: dict[int, Problem]) -> list[float]:
-        if self._all_plain and _are_finite_numbers(cells):
-            return cells
+        if not (self._all_plain and _are_finite_numbers(cells)):
+            self._read_columns(range(len(self._columns)), cells, problems)
+        return cells
+
+    def _read_columns(
+        self, places: Sequence[int], cells: list[Any], problems: dict[int, Problem]
+    ) -> None:
         width = len(self._columns)
-        for at in range(width):
+        for at in places:
             column = cells[at::width]
             if not (self._plain[at] and _are_finite_numbers(column)):
                 cells[at::width] = self._read_column(at, column, problems)
-        return cells
 
     def _flatten(self, instances: Sequence[Any], problems: dict[int, Problem]) -> list[Any]:
         kinds = set(map(type, instances))

@@ -1,6 +1,7 @@
 """Runs a model file's graph, in slices that fit the cache and spread over the cores."""
 
 import functools
+import math
 import typing
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,7 @@ from demur.environment import cpu_limit
 from demur.errors import DemurError, quoted
 from demur.manifest import METADATA_KEY, Manifest
 
-SLICE_BYTES = {"cpu": 256 << 10, "cuda": 256 << 20}
-SLICES_PER_THREAD = 2
+SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
 
 
 class Runner:
@@ -66,9 +66,10 @@ class Runner:
             return self._run(inputs, names)
 
         def run_part(part: Singles) -> list[list[Singles]]:
-            return [self._run(part[at : at + step], names) for at in range(0, len(part), step)]
+            even = math.ceil(len(part) / math.ceil(len(part) / step))
+            return [self._run(part[at : at + even], names) for at in range(0, len(part), even)]
 
-        threads = min(cpu_limit(), rows // (step * SLICES_PER_THREAD))
+        threads = min(cpu_limit(), math.ceil(rows / step))
         if threads > 1 and self.device == "cpu":
             parts = _pool().map(run_part, np.array_split(inputs, threads))
             slices = [outputs for part in parts for outputs in part]

@@ -26,7 +26,7 @@ GRACE_SECONDS = 10.0
 RECONNECT_SECONDS = 0.05
 # Timers fire up to a millisecond late, so the scheduler polls through the last stretch.
 POLL_SECONDS = 0.0015
-BUSY_SHARE, LATE_SECONDS, LATE_SHARE = 0.85, 0.005, 0.01
+BUSY_SHARE, ROUND_TRIP_SHARE, LATE_SECONDS, LATE_SHARE = 0.85, 0.15, 0.005, 0.01
 
 
 @dataclass
@@ -102,7 +102,10 @@ class _Run:
             self.free(connection, time.perf_counter())
         if rate is None:
             await asyncio.sleep(seconds)
-            self.load.generator_limited = time.thread_time() - cpu > BUSY_SHARE * seconds
+            # With few connections, its own time is a large part of each round trip long before
+            # it is busy.
+            share = min(BUSY_SHARE, ROUND_TRIP_SHARE * connections)
+            self.load.generator_limited = time.thread_time() - cpu > share * seconds
         else:
             total = math.ceil(rate * seconds - 1e-9)
             await self._schedule(rate, total)

@@ -11,7 +11,7 @@ from demur.files import PathLike
 from demur.loadtest.generator import Load
 from demur.summary import aligned, number
 
-LIMITED = "the load generator was the bottleneck, so the server may be faster than this"
+LIMITED = "the load generator was a bottleneck, so the server may be faster than this"
 
 
 @dataclass
