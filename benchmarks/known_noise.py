@@ -16,7 +16,12 @@ def noise(x: np.ndarray) -> np.ndarray:
     return 0.3 * np.sqrt(x**2 + 1)
 
 
-def x_sin_x(rows: int, seed: int, gap: tuple[float, float] = (0, 0)) -> pl.DataFrame:
+def shared_noise(x: np.ndarray) -> np.ndarray:
+    """S6, with one draw for both terms."""
+    return 0.3 * np.abs(x + 1)
+
+
+def x_sin_x(rows: int, seed: int, gap: tuple[float, float], noise=noise) -> pl.DataFrame:
     rng = np.random.default_rng(seed)
     x = rng.uniform(LOW, HIGH - (gap[1] - gap[0]), rows)
     x += (x > gap[0]) * (gap[1] - gap[0])
@@ -46,6 +51,11 @@ def measure(rows: int | str, seed: int) -> common.Result:
         unusual = moved(test, {column.name: column.std() for column in numbers}, seed)
         model = demur.train(train, seed=seed, quiet=True)
         return demur.evaluate(model, test, ood=unusual, quiet=True)["ood"]["auroc"]
+    if rows == "shared":
+        model = demur.train(x_sin_x(4_000, seed, (0, 0), shared_noise), seed=seed, quiet=True)
+        x = np.linspace(LOW, HIGH, 1_000)
+        ratio = model.predict(x).aleatoric / shared_noise(x)
+        return {"aleatoric_error": float(np.median(np.abs(ratio - 1)))}
     model = demur.train(x_sin_x(rows, seed, GAP), seed=seed, quiet=True)
 
     def at(*spans: tuple[float, float]) -> tuple[np.ndarray, demur.Predictions]:
@@ -69,7 +79,7 @@ def main() -> None:
     arguments = common.parser(__doc__)
     arguments.add_argument("--seeds", type=int, default=3)
     seeds = range(arguments.parse_args().seeds)
-    jobs = [(rows, seed) for rows in ("wide", *SIZES) for seed in seeds]
+    jobs = [(rows, seed) for rows in ("wide", "shared", *SIZES) for seed in seeds]
     results = common.resumable("known_noise", measure, jobs)
     shown = {
         "aleatoric_error": ("Median error of aleatoric", "{:.1%}"),
@@ -87,6 +97,7 @@ def main() -> None:
         [f"{n:,}", *(form.format(mean(n, f)) for f, (_, form) in shown.items())] for n in SIZES
     ]
     common.print_table("x sin x with a gap", ["Rows", *(name for name, _ in shown.values())], table)
+    print(f"\nWith one shared noise draw, 4,000 rows: {mean('shared', 'aleatoric_error'):.1%}")
     aurocs = [[f"{mean('wide', figure):.3f}" for figure in ("novelty", "epistemic")]]
     common.print_table("AUROC on 80 mixed columns", ["novelty", "epistemic"], aurocs)
 

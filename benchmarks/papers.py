@@ -37,6 +37,7 @@ FITS = {
     ("pulse", "eq4"): (heads.AminiHead, 0.01, 1e-3, 600),
     ("pulse", "eq11"): (heads.MeinertHead, 0.01, 1e-3, 600),
     ("pulse", "eq12"): (heads.EvidentialGaussianHead, 0.01, 1e-3, 600),
+    ("pulse", "eq12-strong"): (heads.EvidentialGaussianHead, 2.0, 5e-3, 600),
 }
 # For each panel: its title, its fit, and which reading of the head it shows.
 PANELS = {
@@ -46,7 +47,12 @@ PANELS = {
         ("Eq. 4, read by Eq. 10", "eq4", "eq10"),
         ("Eq. 12", "eq12", "eq10"),
     ],
-    "pulse": [("Eq. 4", "eq4", "eq10"), ("Eq. 11", "eq11", "eq10"), ("Eq. 12", "eq12", "eq10")],
+    "pulse": [
+        ("Eq. 4", "eq4", "eq10"),
+        ("Eq. 11", "eq11", "eq10"),
+        ("Eq. 12", "eq12", "eq10"),
+        ("Eq. 12, lambda 2", "eq12-strong", "eq10"),
+    ],
 }
 
 

@@ -60,11 +60,8 @@ def timed(*arguments: object) -> tuple[float, float]:
 
 
 def main() -> None:
-    arguments = common.parser(__doc__)
-    arguments.add_argument(
-        "--rows", type=int, default=1_000_000, help="to train on; ten times as many are scored"
-    )
-    rows, lines = arguments.parse_args().rows, []
+    common.parser(__doc__).parse_args()
+    rows, lines = 10 * BLOCK, []
     common.RESULTS.mkdir(exist_ok=True)
     model = common.RESULTS / "scale.onnx"
     with tempfile.TemporaryDirectory() as scratch:

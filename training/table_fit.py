@@ -40,7 +40,7 @@ def size_for(rows: int, options: FitOptions) -> Size:
     """Larger tables get a wider network and a longer fit, though less than in proportion."""
     width = options.width or (128 if rows > 30_000 or METHODS[options.method].dropout else 48)
     batch = min(rows, 128 if rows < 4_000 else 256 if rows < 200_000 else 512)
-    steps = int(np.clip(35 * math.sqrt(rows), 2_000, 15_000))
+    steps = int(np.clip(35 * math.sqrt(rows), 2_000, 10_000))
     if options.epochs:
         # A few epochs of a small table still need enough steps to learn anything.
         batch = min(batch, max(8, options.epochs * rows // FEWEST_STEPS))

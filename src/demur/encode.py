@@ -128,8 +128,9 @@ def _codes(column: CategoryColumn) -> Singles:
 def _clock_inputs(column: DateColumn | TimeColumn, seconds: Floats) -> Floats:
     cycles = column.cycles if isinstance(column, DateColumn) else ("hour",)
     periods = np.array([days * DAY for cycle in cycles for days in CYCLES[cycle]])
-    angles = seconds[:, None] % periods * (2 * np.pi / periods)
-    parts = [np.sin(angles), np.cos(angles)]
+    turns = seconds[:, None] / periods
+    angles = (2 * np.pi * (turns - np.floor(turns))).astype(np.float32)
+    parts: list[np.ndarray] = [np.sin(angles), np.cos(angles)]
     if isinstance(column, DateColumn) and column.low < column.high:
         trend = (seconds[:, None] - column.low) / (column.high - column.low)
         parts.append(3 * trend.clip(0, 1) - 1.5)

@@ -84,11 +84,11 @@ def score(
         advance = stack.enter_context(progress_bar("Scoring", quiet))
         for batch, result in _ahead(answer, ((b, reader.read(b)) for b in table.batches)):
             frame = batch.frame.hstack(_answer_columns(result, prefix))
-            if deferred is None:
-                writers[0](frame)
-            else:
-                writers[0](frame.filter(~result.defer))
-                writers[1](frame.filter(result.defer))
+            parts = (
+                [frame] if deferred is None else map(frame.filter, (~result.defer, result.defer))
+            )
+            for write, part in zip(writers, parts, strict=True):
+                write(part, batch.plain_numbers)
             summary.rows += len(result)
             counts = np.bincount(result.codes, minlength=len(REASONS)).tolist()
             summary.deferred += {r: n for r, n in zip(REASONS, counts, strict=True) if r}
@@ -100,8 +100,8 @@ def score(
 
 
 def _ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, with the model kept busy on another thread while this one reads and writes."""
-    with ThreadPoolExecutor(1) as pool:
+    """`map`, with the model kept busy on other threads while this one reads and writes."""
+    with ThreadPoolExecutor(2) as pool:
         pending: collections.deque[Future[Result]] = collections.deque()
         for item in items:
             pending.append(pool.submit(work, item))

@@ -7,7 +7,7 @@ import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import chardet
 import numpy as np
@@ -120,7 +120,8 @@ def _raw_batches(path: Path, delimiter: str, width: int, layout: Layout) -> Iter
                 mended = pl.DataFrame([row for row, _ in odd.values()], schema, orient="row")
                 regular = np.delete(np.arange(len(frame) + len(odd)), list(odd))
                 frame = pl.concat([frame, mended])[np.argsort(np.r_[regular, list(odd)])]
-            _refuse_swallowed_rows(frame, number, delimiter)
+            if block is not None and any(map(_has_line_break, block.columns)):
+                _refuse_swallowed_rows(frame, number, delimiter)
             bytes_read += BLOCK_BYTES
             broken = {row: why for row, (_, why) in odd.items() if why}
             yield Batch(frame, np.arange(len(frame)) + number, broken, min(1, bytes_read / size))
@@ -139,6 +140,11 @@ def _mend(
         why = f"it has {len(row)} cells, and the header has {needed}"
         row[needed - 1 :] = [delimiter.join(row[needed - 1 :])] if len(row) >= needed else []
     return [cell or None for cell in (row + [""] * width)[:width]], why
+
+
+def _has_line_break(cells: "pa.Array[Any]") -> bool:
+    text = cells.buffers()[-1]
+    return text is not None and b"\n" in text.to_pybytes()
 
 
 def _refuse_swallowed_rows(frame: pl.DataFrame, number: int, delimiter: str) -> None:

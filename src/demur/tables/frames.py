@@ -19,8 +19,6 @@ from demur.tables.conventions import UNKNOWN, Conventions
 from demur.tables.options import ReadOptions
 from demur.tables.table import Batch, Table
 
-_ISO_FORMATS = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S")
-
 
 class FrameReader:
     def __init__(self, table: Table, columns: Sequence[Column], options: ReadOptions) -> None:
@@ -48,6 +46,8 @@ class FrameReader:
             if quick.null_count() > cells.null_count():
                 left = (quick.is_null() & cells.is_not_null()).arg_true().to_numpy()
                 values[at, left] = self._read_each(at, cells, left, convention, problems)
+            elif column.kind == "number":
+                batch.plain_numbers.add(cells.name)
         return Rows(values.T, problems)
 
     def _conventions(self, series: list[pl.Series]) -> list[str | None]:
@@ -117,8 +117,10 @@ def _quick_values(cells: pl.Series, column: Column, convention: str | None) -> p
             values = cells.str.strip_chars().cast(pl.Float64, strict=False)
         return values
     if column.kind == "date" and cells.dtype == pl.String and not column.missing:
-        spellings = [cells.str.to_datetime(form, strict=False) for form in _ISO_FORMATS]
-        moments = spellings[0].fill_null(spellings[1])
+        form = "%Y-%m-%d"
+        if cells.str.len_bytes().max() != len("2024-01-31"):
+            form += "T%H:%M:%S" if cells.str.contains("T", literal=True).any() else " %H:%M:%S"
+        moments = cells.str.to_datetime(form, strict=False)
         # The format also takes a two-digit year, which may be a day.
         cells = moments.set(moments.dt.year() < 1000, None)
     if column.kind == "date" and cells.dtype in (pl.Date, pl.Datetime):

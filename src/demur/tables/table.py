@@ -22,6 +22,8 @@ class Batch:
     """Why a row's cells cannot be trusted, by position."""
     done: float = 1.0
     """The share of the table read so far."""
+    plain_numbers: set[str] = field(default_factory=set)
+    """Columns that a reader has found to hold nothing but plain numbers."""
 
 
 @dataclass

@@ -6,7 +6,7 @@ import json
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,7 +16,8 @@ from demur.errors import DemurError
 from demur.files import PathLike, atomic_write
 from demur.tables.table import JSON_START
 
-Write = Callable[[pl.DataFrame], None]
+Write = Callable[[pl.DataFrame, Collection[str]], None]
+"""Takes rows, and the names of any columns known to hold only numbers."""
 
 FORMATS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".jsonl": "jsonl"}
 FORMATS |= {".ndjson": "jsonl", ".pq": "parquet", ".txt": "csv", "": "csv"}
@@ -40,24 +41,25 @@ def open_writer(path: PathLike, form: str) -> Iterator[Write]:
             file = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0))
         started: list[Any] = []
 
-        def write_parquet(frame: pl.DataFrame) -> None:
+        def write_parquet(frame: pl.DataFrame, numbers: Collection[str]) -> None:
             import pyarrow.parquet
 
-            table = frame.to_arrow()
+            table = frame.drop(JSON_START, strict=False).to_arrow()
             if not started:
                 writer = pyarrow.parquet.ParquetWriter(file, table.schema)
                 started.append(stack.enter_context(writer))
             started[0].write_table(table)
 
-        def write_csv(frame: pl.DataFrame) -> None:
+        def write_csv(frame: pl.DataFrame, numbers: Collection[str]) -> None:
+            frame = frame.drop(JSON_START, strict=False)
             separator = "\t" if form == "tsv" else ","
             if not started:
                 started.append(_inert(pl.Series(frame.columns)).to_frame().transpose())
                 started[0].write_csv(file, include_header=False, separator=separator)
-            cells = pl.DataFrame(_inert(_flat(column)) for column in frame)
+            cells = pl.DataFrame(c if c.name in numbers else _inert(_flat(c)) for c in frame)
             cells.write_csv(file, include_header=False, separator=separator)
 
-        def write_json_lines(frame: pl.DataFrame) -> None:
+        def write_json_lines(frame: pl.DataFrame, numbers: Collection[str]) -> None:
             if JSON_START in frame.columns:
                 added = frame.columns[frame.columns.index(JSON_START) + 1 :]
                 lines = pl.col(JSON_START) + pl.struct(added).struct.json_encode().str.slice(1)
@@ -67,12 +69,7 @@ def open_writer(path: PathLike, form: str) -> Iterator[Write]:
                     file
                 )
 
-        write = write_parquet if form == "parquet" else write_csv
-        yield (
-            write_json_lines
-            if form == "jsonl"
-            else lambda f: write(f.drop(JSON_START, strict=False))
-        )
+        yield {"parquet": write_parquet, "jsonl": write_json_lines}.get(form, write_csv)
 
 
 @contextlib.contextmanager
@@ -100,8 +97,7 @@ def _inert(column: pl.Series) -> pl.Series:
     """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     if column.dtype != pl.String:
         return column
-    text = column.cast(pl.Float64, strict=False).is_null() & column.is_not_null()
-    if not text.any():
+    if not (formula := column.str.contains(_FORMULA)).any():
         return column
-    formula = text & column.str.contains(_FORMULA) & ~column.str.contains(_NUMBER)
+    formula &= ~column.str.contains(_NUMBER)
     return ("'" + column).zip_with(formula.fill_null(False), column).alias(column.name)
