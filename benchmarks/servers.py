@@ -19,7 +19,7 @@ import demur
 from benchmarks import common
 from benchmarks.graphs import bare_rows_per_second, default_model
 from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, Load, on_core, wrk
-from demur.loadtest import sweep
+from demur.loadtest import sweep, workload
 from demur.remote import ask
 
 PEERS = Path(__file__).parent / "peers"
@@ -131,19 +131,26 @@ def measure(
         if server == "demur":
             loads["tensors"] = wrk(base + V2, body_for(V2, rows), JSON, 4, seconds)
             loads["binary"] = wrk(base + V2, *binary_request(rows), 4, seconds)
-            for name, (size, connections) in WORKLOADS.items():
-                with on_core(CLIENT_CORE):
-                    (own,) = sweep.run(
-                        [base],
-                        batch_sizes=[size],
-                        concurrency=[connections],
-                        seconds=seconds,
-                        quiet=True,
-                    )
-                mark = " (flagged as a bottleneck)" * own.generator_limited
-                loads[f"bench {name}"] = Load(own.requests_per_second, own.p50_ms)
-                print(f"demur bench, {name}: measured{mark}")
+            compare_with_wrk(base, single, rows, seconds)
     return loads
+
+
+def compare_with_wrk(base: str, single: pl.DataFrame, rows: pl.DataFrame, seconds: int) -> None:
+    """`demur bench` and wrk, sending the same request."""
+    lines, data = [], common.RESULTS / "instances.csv"
+    for size, connections in WORKLOADS.values():
+        frame = rows if size > 1 else single
+        frame.write_csv(data)
+        theirs = wrk(
+            base + V1, workload.bodies(frame.to_dicts(), size)[0], JSON, connections, seconds
+        )
+        load = {"batch_sizes": [size], "concurrency": [connections], "seconds": seconds}
+        with on_core(CLIENT_CORE):
+            (ours,) = sweep.run([base], data=str(data), quiet=True, **load)
+        ratios = ours.requests_per_second / theirs.per_second, ours.p50_ms / theirs.median_ms
+        lines.append([size, connections, *(f"{r:.2f}" for r in ratios), ours.generator_limited])
+    header = ["Rows", "Connections", "Requests/s", "Median latency", "Flagged as a bottleneck"]
+    common.print_table("demur bench over wrk", header, lines)
 
 
 def binary_request(rows: pl.DataFrame) -> tuple[bytes, dict[str, str]]:
@@ -203,17 +210,6 @@ def main() -> None:
     }
     lines = [[name, f"{rate:,.0f}", f"{rate / bare:.0%}"] for name, rate in rates.items()]
     common.print_table("1,000 rows beside bare ONNX Runtime", ["", "Rows/s", "Of bare"], lines)
-    lines = [
-        [
-            name,
-            *(
-                f"{ours / theirs:.2f}"
-                for ours, theirs in zip(own[f"bench {name}"], own[name], strict=True)
-            ),
-        ]
-        for name in WORKLOADS
-    ]
-    common.print_table("demur bench over wrk", ["Workload", "Requests/s", "Median latency"], lines)
 
 
 if __name__ == "__main__":

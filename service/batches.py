@@ -11,7 +11,6 @@ from demur.columns import Rows
 from demur.errors import DemurError
 from demur.instances import as_matrix
 from demur.model import Model
-from demur.policy import limits_for
 from demur.service.jobs import Decoded, Job, Refusal, Results
 
 log = logging.getLogger("demur")
@@ -35,12 +34,8 @@ def decode(model: Model, job: Job) -> None:
     try:
         request = job.codec.decode(job.headers, job.body)
         if (asked := request.parameters) is not None:
-            request.limits = limits_for(
-                model.targets,
-                model.graph.parts,
-                max_aleatoric=asked.max_aleatoric,
-                max_epistemic=asked.max_epistemic,
-                max_uncertainty=asked.max_uncertainty,
+            request.limits = model.limits(
+                asked.max_aleatoric, asked.max_epistemic, asked.max_uncertainty
             )
         if request.problems and not _defers_invalid(request):
             row, problem = min(request.problems.items())

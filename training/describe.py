@@ -12,9 +12,20 @@ from demur.training.kinds import FEWEST_OF_A_LEVEL
 # In standard deviations: where a column without a long tail starts to be compressed.
 KNEE = 4.0
 SKEWED, EVEN = 1.0, 0.5
+STRAY_SHARE, MARGINS = 0.005, (0.1, 0.5)
 
 
-def describe(draft: Column, values: Floats, fit: Flags, target_ranks: Floats) -> Column:
+def describe_all(drafts: list[Column], values: Floats, fit: Flags, ranks: Floats) -> list[Column]:
+    # With exponential tails, a new row passes some column's range by this share of that range
+    # with a chance of about STRAY_SHARE. Few rows in many columns need the widest margin.
+    rows = int(fit.sum())
+    margin = np.clip(np.log(2 * len(drafts) / rows / STRAY_SHARE) / np.log(rows), *MARGINS)
+    return [_describe(c, values[:, at], fit, ranks, margin) for at, c in enumerate(drafts)]
+
+
+def _describe(
+    draft: Column, values: Floats, fit: Flags, target_ranks: Floats, margin: float
+) -> Column:
     """A category's `values` are renumbered in place, to match the column that is returned."""
     present = values[fit & ~np.isnan(values)]
     # A handful of rows cannot teach what a missing value means, so it stays novel.
@@ -24,7 +35,7 @@ def describe(draft: Column, values: Floats, fit: Flags, target_ranks: Floats) ->
     present = present if len(present) else np.zeros(1)
     numbers: dict[str, object] = {"low": present.min(), "high": present.max()}
     if isinstance(draft, NumberColumn):
-        numbers |= _number_scale(present)
+        numbers |= _number_scale(present, margin)
     if isinstance(draft, DateColumn):
         first, last = np.nanmin(values), np.nanmax(values)
         numbers |= {"earliest": 2 * first - last, "latest": 2 * last - first}
@@ -58,9 +69,10 @@ def hide_own_targets(
                 inputs[rows, stop - effects.shape[1] : stop] = effects[values[rows, at].astype(int)]
 
 
-def _number_scale(values: Floats) -> dict[str, float]:
+def _number_scale(values: Floats, margin: float) -> dict[str, float]:
     if values.min() == values.max():
-        return {}
+        # A constant that travelled as float32 is still that constant.
+        return {"margin": abs(float(np.float32(values[0])) - float(values[0]))}
     core = trimmed(values)
     spread = float(core.std())
     origin, knee = float(np.median(values)), KNEE * spread
@@ -73,7 +85,7 @@ def _number_scale(values: Floats) -> dict[str, float]:
         knee = float(knees[np.argmax(skews <= max(EVEN, skews.min() + 0.1))])
     curved = np.arcsinh((core - origin) / knee)
     scale = {"center": float(curved.mean()), "scale": float(curved.std())}
-    return {"origin": origin, "knee": knee} | scale
+    return {"margin": margin * float(np.ptp(values)), "origin": origin, "knee": knee} | scale
 
 
 def _skew(values: Floats) -> float:

@@ -69,9 +69,7 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
         table.targets[fit],
     )
     ranks = describe.normal_ranks(table.targets, fit)
-    table.columns = columns = [
-        describe.describe(c, values[:, at], fit, ranks) for at, c in enumerate(table.columns)
-    ]
+    table.columns = columns = describe.describe_all(table.columns, values, fit, ranks)
     notice("\n".join(column_lines(columns)), quiet)
     candidates = [
         transform.candidates(column, truth[:, at], fitting.transform)

@@ -68,6 +68,7 @@ class NumberColumn(BaseColumn):
     percent: bool = Field(default=False, description="Training wrote 0.12 as 12%.")
     low: float = 0
     high: float = 0
+    margin: float = Field(default=0, description="Further outside low and high, a value is novel.")
     origin: float = 0
     knee: float = Field(default=1, gt=0)
     center: float = 0

@@ -18,7 +18,7 @@ from demur.columns import (
 )
 
 LARGEST_VALUE = float(np.finfo(np.float32).max)
-RANGE_MARGIN = 0.5
+TIME_MARGIN = 3_600
 # Periods in days. The hour has harmonics because a day often has two peaks.
 CYCLES = {"hour": (1, 1 / 2, 1 / 3), "weekday": (7, 7 / 2, 7 / 3), "season": (365.2425,)}
 
@@ -106,12 +106,7 @@ def _familiar_range(column: Column) -> tuple[float, float]:
         return 0, len(column.levels) - 1 + column.pooled
     if isinstance(column, DateColumn):
         return column.earliest, column.latest
-    margin = RANGE_MARGIN * (column.high - column.low)
-    if isinstance(column, TimeColumn):
-        margin = min(margin, 3_600)
-    elif not margin and abs(column.low) < LARGEST_VALUE:
-        # A constant that travelled as float32 is still that constant.
-        margin = abs(float(np.float32(column.low)) - column.low)
+    margin = TIME_MARGIN if isinstance(column, TimeColumn) else column.margin
     return column.low - margin, column.high + margin
 
 

@@ -19,7 +19,7 @@ from demur.files import PathLike, atomic_write, check_destination
 from demur.finish import Outputs
 from demur.instances import InstanceReader
 from demur.manifest import Manifest
-from demur.policy import PerTarget, limits_for
+from demur.policy import Limits, PerTarget, limits_for
 from demur.predictions import Predictions
 from demur.runner import Runner
 
@@ -94,19 +94,20 @@ class Model:
         """
         if on_invalid not in ("defer", "error"):
             raise DemurError(f"on_invalid must be 'defer' or 'error', not {quoted(on_invalid)}")
-        limits = limits_for(
-            self.targets,
-            self.graph.parts,
-            max_aleatoric=max_aleatoric,
-            max_epistemic=max_epistemic,
-            max_uncertainty=max_uncertainty,
-        )
+        limits = self.limits(max_aleatoric, max_epistemic, max_uncertainty)
         read = self.read(rows)
         result = self.answer(read)
         if on_invalid == "error" and result.details:
             row = min(result.details)
             raise DemurError(f"instance {row}: {result.details[row]}")
         return result.tightened(limits)
+
+    def limits(
+        self, aleatoric: PerTarget | None, epistemic: PerTarget | None, total: PerTarget | None
+    ) -> Limits:
+        """A caller's own limits, checked against this model."""
+        asked = {"max_aleatoric": aleatoric, "max_epistemic": epistemic, "max_uncertainty": total}
+        return limits_for(self.targets, self.graph.parts, **asked)
 
     @np.errstate(all="ignore")
     def answer(self, rows: Rows) -> Predictions:

@@ -19,7 +19,7 @@ from demur.errors import DemurError, listed
 from demur.files import PathLike, check_destination, same_file
 from demur.keywords import sort_options
 from demur.model import Model, load
-from demur.policy import REASONS, PerTarget, limits_for
+from demur.policy import REASONS, PerTarget
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
 from demur.progress import progress_bar
 from demur.tables.frames import FrameReader
@@ -64,13 +64,7 @@ def score(
             check_destination(path, data, model)
     forms = [format_of(path, format) for path in paths]
     loaded = model if isinstance(model, Model) else load(model, device)
-    limits = limits_for(
-        loaded.targets,
-        loaded.graph.parts,
-        max_aleatoric=max_aleatoric,
-        max_epistemic=max_epistemic,
-        max_uncertainty=max_uncertainty,
-    )
+    limits = loaded.limits(max_aleatoric, max_epistemic, max_uncertainty)
     options, summary = *sort_options(reading, ReadOptions), Scored()
 
     def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:

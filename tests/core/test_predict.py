@@ -61,7 +61,7 @@ def test_no_rows_give_no_answers(model):
 
 
 @pytest.mark.parametrize("column", ["speed_kmh", "slope_percent", "tread_mm"])
-@pytest.mark.parametrize("spans", [-3, 1.3, 1e20])
+@pytest.mark.parametrize("spans", [-3, 1.15, 1e20])
 def test_an_input_outside_its_range_is_novel_and_named(model, fresh, column, spans):
     rows = fresh.drop_nulls().head(300)
     far = rows[column].min() + spans * (rows[column].max() - rows[column].min())
