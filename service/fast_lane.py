@@ -113,8 +113,7 @@ class FastLane(HttpToolsProtocol):
             and parser.get_method() == b"POST"
             and parser.should_keep_alive()
             and parser.get_http_version() == "1.1"
-            and (size := int(fields.get(b"content-length", 0))) <= SMALL_UPLOAD_BYTES
-            and route[0].admit(fields, size) is None
+            and int(fields.get(b"content-length", 0)) <= SMALL_UPLOAD_BYTES
         ):
             self._exchange = Exchange(self, route, fields, [])
             self.cycle = cast(Any, self._exchange)

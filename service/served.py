@@ -45,7 +45,7 @@ class Served:
         self._running = False
 
     def admit(self, headers: Headers, size: int) -> Refusal | None:
-        """Why a request with this many bytes would be refused. Ask before reading them."""
+        """Why a request with this many bytes would be refused. Ask while reading many."""
         if size > self._most_body:
             limit = f"{self._most_body / 2**20:g} MB"
             return Refusal(413, f"the body is over the limit of {limit}; send it in parts")
@@ -61,7 +61,10 @@ class Served:
         caller.reply(refusal.reply())
 
     def predict(self, codec: Codec, headers: Headers, body: bytes, caller: Caller) -> None:
-        """Replies to the caller once, unless it leaves first. Call on the loop, after `admit`."""
+        """Replies to the caller once, unless it leaves first. Call it on the event loop."""
+        if (refusal := self.admit(headers, len(body))) is not None:
+            self.refuse(refusal, caller)
+            return
         if not self._arrivals:
             # This runs once the loop has read all that is ready, so nothing waits for company.
             asyncio.get_running_loop().call_soon(self._dispatch)

@@ -1,5 +1,6 @@
 """Runs the service in this process, until it is told to stop."""
 
+import asyncio
 import contextlib
 import functools
 import gc
@@ -24,6 +25,33 @@ BACKLOG = 2_048
 log = logging.getLogger("demur")
 
 
+class PromptServer(uvicorn.Server):
+    """Takes in every waiting connection ten times a second.
+
+    uvloop accepts one for each turn of the loop. Under overload turns are long, and a health
+    probe would wait for seconds behind a crowd that is still connecting.
+    """
+
+    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+        super().__init__(config)
+        self._listener = listener
+        listener.setblocking(False)
+
+    async def on_tick(self, counter: int) -> bool:
+        lane = functools.partial(
+            cast(Any, self.config.http),
+            config=self.config,
+            server_state=self.server_state,
+            app_state={},
+        )
+        loop, joining = asyncio.get_running_loop(), []
+        with contextlib.suppress(OSError):
+            for _ in range(BACKLOG):
+                joining.append(loop.connect_accepted_socket(lane, self._listener.accept()[0]))
+        await asyncio.gather(*joining, return_exceptions=True)
+        return await super().on_tick(counter)
+
+
 def serve(paths: Sequence[PathLike], settings: Settings) -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     with contextlib.closing(Registry(paths, settings)) as registry, _listen(settings) as listener:
@@ -42,7 +70,7 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         config.load()
-        server = uvicorn.Server(config)
+        server = PromptServer(config, listener)
         # uvicorn raises the signal again after it has drained, and that is a clean exit.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)

@@ -5,6 +5,7 @@ import contextlib
 import json
 import select
 import signal
+import time
 
 import demur
 from demur.local_server import local_server
@@ -32,6 +33,20 @@ def test_requests_that_arrive_together_are_one_batch(server, route):
             server.process.send_signal(signal.SIGCONT)
         assert [rows_in(wire.read()) for wire in opened] == [1] * 20
     assert metric(server, "demur_batch_size_count", model="braking") == before + 1
+
+
+def test_a_crowd_that_connects_at_once_is_all_served(server, route):
+    with contextlib.ExitStack() as stack:
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            crowd = wires(stack, server, 300)
+            for wire in crowd:
+                wire.send(request(route("sampled"), 20))
+            # Past the server's next tick, so that it finds the crowd waiting.
+            time.sleep(0.15)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert [rows_in(wire.read()) for wire in crowd] == [20] * 300
 
 
 def test_long_batches_hold_up_neither_health_nor_another_model(server, route):
