@@ -35,11 +35,12 @@ def resumable(
         job: folder / ("-".join(str(p) for p in job if not isinstance(p, Path)) + ".json")
         for job in jobs
     }
+    workers = cpu_limit()
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", LOKY_MAX_CPU_COUNT="1")
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(WORKERS, context) as pool:
-        todo = [(measure, job, path) for job, path in paths.items() if not path.exists()]
-        for future in [pool.submit(_save, *task) for task in todo]:
+    with ProcessPoolExecutor(workers, context) as pool:
+        pending = [(measure, job, path) for job, path in paths.items() if not path.exists()]
+        for future in [pool.submit(_save, *task) for task in pending]:
             future.result()
     return {job: json.loads(path.read_text()) for job, path in paths.items()}
 
@@ -48,9 +49,6 @@ def _save(measure: Callable[..., Result], job: tuple[Any, ...], path: Path) -> N
     result = json.dumps(measure(*job))
     with atomic_write(path) as file:
         file.write(result.encode())
-
-
-WORKERS = cpu_limit()
 
 
 def mean_and_error(values: Sequence[float], digits: int = 2) -> str:

@@ -23,7 +23,7 @@ class TableTrunk(nn.Module):
     """
 
     penalty: Tensor
-    phases: Tensor
+    selector: Tensor
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class TableTrunk(nn.Module):
         ladder = _geometric(LOWEST_FREQUENCY, HIGHEST_FREQUENCY, FREQUENCIES)[:count]
         frequencies = ladder * (0.1 * torch.randn(self.numbers, count)).exp()
         self.frequencies = nn.Parameter(frequencies)
-        self.register_buffer("phases", torch.eye(inputs)[:, : self.numbers, None])
+        self.register_buffer("selector", torch.eye(inputs)[:, : self.numbers, None])
         wave_gates = (1 / (1 + frequencies)).flatten().repeat(2)
         gates = torch.cat([torch.ones(inputs), wave_gates])
         self.gates = nn.Parameter(gates.repeat(members, 1)[..., None])
@@ -58,7 +58,7 @@ class TableTrunk(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.numbers:
             # A matrix product is quicker at run time than broadcasting over a short axis.
-            angles = inputs @ (self.phases * self.frequencies).flatten(1)
+            angles = inputs @ (self.selector * self.frequencies).flatten(1)
             inputs = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)
         features: Tensor = self.dropouts[0](nn.functional.silu(self.first(inputs, self.gates)))
         for layer, dropout in zip(self.hidden, self.dropouts[1:], strict=True):

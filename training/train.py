@@ -63,11 +63,8 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
     level = policy.level or DEFAULT_LEVEL
     partition = splitting.split_for_training(count, level, certifying, table.groups, rng)
     fit = partition.roles == splitting.FIT
-    unit, values, truth = (
-        splitting.units(count, table.groups)[fit],
-        table.values,
-        table.targets[fit],
-    )
+    unit = splitting.units(count, table.groups)[fit]
+    values, truth = table.values, table.targets[fit]
     ranks = describe.normal_ranks(table.targets, fit)
     table.columns = columns = describe.describe_all(table.columns, values, fit, ranks)
     notice("\n".join(column_lines(columns)), quiet)
@@ -120,6 +117,7 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
 @contextlib.contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
     """Seeds torch, and leaves the caller's own random state and settings as they were."""
+    # cuBLAS repeats exactly only with a fixed workspace.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     threads = torch.get_num_threads()
     with torch.random.fork_rng(range(min(1, torch.cuda.device_count()))), torch.enable_grad():

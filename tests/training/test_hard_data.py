@@ -97,6 +97,21 @@ def test_gaps_and_both_ends_raise_epistemic_and_are_deferred():
         assert np.median(result.epistemic) > rise * usual
 
 
+def test_a_time_budget_ends_a_fit_that_would_take_days():
+    assert train(plane(1_000), epochs=10**6, minutes=0.01).manifest.training.steps < 10**5
+
+
+@pytest.mark.parametrize("kept", ["kind", "day"])
+def test_a_table_without_a_numeric_input(kept):
+    rng = np.random.default_rng(0)
+    days = rng.integers(19_000, 19_200, 1_000)
+    frame = pl.DataFrame({"day": pl.Series(days).cast(pl.Date), "kind": days % 7 > 4})
+    frame = frame.select(kept, y=pl.col("kind") * 3 + pl.Series(rng.normal(0, 0.3, 1_000)))
+    model = train(frame)
+    assert model.manifest.held_out.targets["y"]["rmse"] < 0.45
+    assert model.predict(frame).defer.mean() < 0.2
+
+
 def test_a_model_that_learns_nothing_says_so():
     frame = plane(1_500).with_columns(y=np.random.default_rng(1).normal(size=1_500))
     assert "does not beat a constant" in "".join(held_out_lines(train(frame).manifest))
