@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from demur.arrays import Floats
 from demur.columns import Rows
 from demur.encode import Encoder
 from demur.environment import cpu_limit
@@ -54,8 +55,8 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
     if out is not None:
         check_destination(out, data)
     table = read_for_training(data, asked, reading, lambda text: notice(text, quiet))
-    if fitting.multivariate and len(table.target_names) < 2:
-        raise DemurError("--multivariate needs two or more targets")
+    if fitting.multivariate:
+        _check_joint_targets(table.targets)
     certifying = policy.tolerances(table.target_names) is not None
     policy.limits(table.target_names, METHODS[fitting.method].parts)
 
@@ -112,6 +113,17 @@ def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **opti
     )
     exported, split = Graph(with_manifest(graph, manifest), "cpu"), manifest.training.split
     return calibrate_and_save(exported, table, partition, split, policy, out, keep_fit=True)
+
+
+def _check_joint_targets(targets: Floats) -> None:
+    width, whole = targets.shape[1], targets[~np.isnan(targets).any(axis=1)]
+    if width < 2:
+        raise DemurError("--multivariate needs two or more targets")
+    # Their covariance would be singular, and the fit would chase that and not the targets.
+    if len(whole) > 2 * width and np.ptp(whole, axis=0).all():
+        dependent = np.linalg.eigvalsh(np.corrcoef(whole.T))[0] < 1e-8
+        if dependent:
+            raise DemurError("--multivariate: one target is a sum or multiple of others; drop it")
 
 
 @contextlib.contextmanager

@@ -121,3 +121,9 @@ def test_scored_columns_are_named_by_target(trained, tmp_path):
 def test_options_that_make_no_sense_are_refused(options, words):
     with pytest.raises(demur.DemurError, match=words):
         demur.train(plane(100), quiet=True, **options)
+
+
+def test_joint_targets_that_determine_each_other_are_refused():
+    frame = plane(100).with_columns(total=pl.col("y") + pl.col("c"))
+    with pytest.raises(demur.DemurError, match="sum or multiple"):
+        demur.train(frame, target="y,c,total", multivariate=True, quiet=True)
