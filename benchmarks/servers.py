@@ -18,7 +18,7 @@ import polars as pl
 import demur
 from benchmarks import common
 from benchmarks.graphs import bare_rows_per_second, default_model
-from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, Load, on_core, wrk
+from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, on_core, wrk
 from demur.loadtest import sweep, workload
 from demur.remote import ask
 
@@ -40,7 +40,6 @@ SERVERS = {
     "MLServer": (V2, ["with_mlserver.py {port} 0", "with_mlserver.py {port} 64"]),
     "FastAPI": ("/predict", ["with_fastapi.py {port} def", "with_fastapi.py {port} async"]),
 }
-WORKLOADS = {"busy": (1, 64), "alone": (1, 1), "large": (1_000, 4)}
 JSON = {"Content-Type": "application/json"}
 
 
@@ -108,37 +107,30 @@ def check_answers(url: str, body: bytes, expected: np.ndarray) -> None:
 
 
 def measure(
-    server: str, command: str, model: Path, rows: pl.DataFrame, seconds: int
-) -> dict[str, Load]:
-    route = SERVERS[server][0]
+    server: str, command: str, model: Path, single: pl.DataFrame, rows: pl.DataFrame
+) -> dict[str, float]:
+    """One round: a new process, a second of warm-up, and a second for each workload."""
+    route, loaded = SERVERS[server][0], demur.load(model, "cpu")
+    one, many = body_for(route, single), body_for(route, rows)
     with running(server, command, model) as base:
-        check_answers(
-            base + route, body_for(route, rows), demur.load(model).predict(rows).prediction
-        )
-        # The table's first row is an outlier, and an ordinary one is the fairer single request.
-        single = pl.DataFrame(demur.load(model).manifest.example)
-        wrk(base + route, body_for(route, single), JSON, 8, 1)
-        loads = {
-            name: wrk(
-                base + route,
-                body_for(route, rows if size > 1 else single),
-                JSON,
-                connections,
-                seconds,
-            )
-            for name, (size, connections) in WORKLOADS.items()
+        check_answers(base + route, many, loaded.predict(rows).prediction)
+        wrk(base + route, one, JSON, 8)
+        figures = {
+            "busy": wrk(base + route, one, JSON, 64).per_second,
+            "alone": wrk(base + route, one, JSON, 1).median_ms,
+            "large": wrk(base + route, many, JSON, 4).per_second * len(rows),
         }
         if server == "demur":
-            loads["tensors"] = wrk(base + V2, body_for(V2, rows), JSON, 4, seconds)
-            loads["binary"] = wrk(base + V2, *binary_request(rows), 4, seconds)
-            compare_with_wrk(base, single, rows, seconds)
-    return loads
+            figures["tensors"] = wrk(base + V2, body_for(V2, rows), JSON, 4).per_second * len(rows)
+            figures["binary"] = wrk(base + V2, *binary_request(rows), 4).per_second * len(rows)
+            figures["bare"] = bare_rows_per_second(loaded, len(rows))
+    return figures
 
 
 def compare_with_wrk(base: str, single: pl.DataFrame, rows: pl.DataFrame, seconds: int) -> None:
     """`demur bench` and wrk, sending the same request."""
     lines, data = [], common.RESULTS / "instances.csv"
-    for size, connections in WORKLOADS.values():
+    for size, connections in ((1, 64), (1, 1), (len(rows), 4)):
         frame = rows if size > 1 else single
         frame.write_csv(data)
         theirs = wrk(
@@ -163,7 +155,7 @@ def binary_request(rows: pl.DataFrame) -> tuple[bytes, dict[str, str]]:
 
 def main() -> None:
     arguments = common.parser(__doc__, "a CSV file of numbers, with the target last")
-    arguments.add_argument("--seconds", type=int, default=5)
+    arguments.add_argument("--rounds", type=int, default=5)
     arguments.add_argument(
         "--peers", nargs="*", default=list(SERVERS)[1:], choices=list(SERVERS)[1:]
     )
@@ -174,18 +166,21 @@ def main() -> None:
     table = pl.read_csv(args.data, infer_schema_length=None)
     rows = table[:, :-1].cast(pl.Float64).sample(1_000, with_replacement=True, seed=0)
 
-    best = {}
-    for server in ("demur", *args.peers):
-        tried = [
-            measure(server, command, model, rows, args.seconds) for command in SERVERS[server][1]
-        ]
-        best[server] = (
-            max(loads["busy"].per_second for loads in tried),
-            min(loads["alone"].median_ms for loads in tried),
-            max(loads["large"].per_second for loads in tried) * len(rows),
-        )
-        if server == "demur":
-            (own,), bare = tried, bare_rows_per_second(demur.load(model, "cpu"), len(rows))
+    single = pl.DataFrame(demur.load(model).manifest.example)
+
+    # The servers take turns, so that a slow spell of the machine falls on all of them.
+    setups = [(name, command) for name in ("demur", *args.peers) for command in SERVERS[name][1]]
+    runs = [
+        {"server": name, "command": command} | measure(name, command, model, single, rows)
+        for _ in range(args.rounds)
+        for name, command in setups
+    ]
+    medians = pl.DataFrame(runs).group_by("server", "command", maintain_order=True).median()
+    own = medians.row(0, named=True)
+    bests = medians.group_by("server", maintain_order=True).agg(
+        pl.max("busy"), pl.min("alone"), pl.max("large")
+    )
+    best = {name: figures for name, *figures in bests.rows()}
     busy, alone, large = best["demur"]
     lines = [
         [
@@ -204,12 +199,15 @@ def main() -> None:
     common.print_table("Each at its best, with demur's lead", ["Server", *header], lines)
     rates = {
         "JSON instances": large,
-        "JSON tensors, as MLServer is sent": own["tensors"].per_second * len(rows),
-        "Binary tensors": own["binary"].per_second * len(rows),
-        "Bare": bare,
+        "JSON tensors, as MLServer is sent": own["tensors"],
+        "Binary tensors": own["binary"],
+        "Bare": own["bare"],
     }
-    lines = [[name, f"{rate:,.0f}", f"{rate / bare:.0%}"] for name, rate in rates.items()]
+    lines = [[name, f"{rate:,.0f}", f"{rate / own['bare']:.0%}"] for name, rate in rates.items()]
     common.print_table("1,000 rows beside bare ONNX Runtime", ["", "Rows/s", "Of bare"], lines)
+    with running(*setups[0], model) as base:
+        check_answers(base + V1, body_for(V1, rows), demur.load(model).predict(rows).prediction)
+        compare_with_wrk(base, single, rows, args.rounds)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from benchmarks import common
 from demur.training.scores import auroc
 
 # RMSE and NLL as published for deep ensembles, DER and NGBoost, then the best published NLL of
-# those, WGBoost, CARD and tuned dropout. docs/benchmarks.md has the sources.
+# those, WGBoost, CARD and tuned dropout.
 PUBLISHED = {
     "concrete": ((6.03, 5.85, 5.06), (3.06, 3.01, 3.04), 2.83),
     "energy": ((2.09, 2.06, 0.46), (1.38, 1.39, 0.60), 0.53),

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -38,19 +37,13 @@ def on_core(core: int) -> Iterator[None]:
         os.sched_setaffinity(0, before)
 
 
-def wrk(url: str, body: bytes, headers: dict[str, str], connections: int, seconds: int) -> Load:
-    """The median of one-second runs, which a passing stall of the machine does not move."""
-    runs = [_one_second(url, body, headers, connections) for _ in range(seconds)]
-    return Load(*map(statistics.median, zip(*runs, strict=True)))
-
-
-def _one_second(url: str, body: bytes, headers: dict[str, str], connections: int) -> Load:
+def wrk(url: str, body: bytes, headers: dict[str, str], connections: int, seconds: int = 1) -> Load:
     with tempfile.TemporaryDirectory() as folder, on_core(CLIENT_CORE):
         content, script = Path(folder, "body"), Path(folder, "post.lua")
         content.write_bytes(body)
         lines = "\n".join(f'wrk.headers["{name}"] = "{value}"' for name, value in headers.items())
         script.write_text(SCRIPT.format(body=content, headers=lines))
-        command = ["wrk", "-t1", f"-c{connections}", "-d1s", "--timeout=20s", "-s", script]
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=20s", "-s", script]
         printed = subprocess.check_output([*command, url], text=True)
     per_second, median_ms, errors = map(float, printed.splitlines()[-1].split())
     if errors:
