@@ -61,7 +61,8 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
     assert accepts(tmp_path / "new.onnx")
 
     run(python, "-m", "pip", "uninstall", "-y", "demur")
-    install(f"demur[train] @ git+{clone.as_uri()}")
+    # The pip that comes with Python 3.11 takes this form only with a host.
+    install(f"demur[train] @ git+file://localhost{clone}")
     run(demur, "evaluate", "new.onnx", folder / "braking.csv", "--report", "report.html")
     assert "Choose a threshold" in (tmp_path / "report.html").read_text()
 
