@@ -12,10 +12,10 @@ import demur
 from benchmarks import common
 from demur.models import heads
 from demur.models.layers import MemberLinear
+from demur.training.plots import BLUE, GREY, ORANGE
 
 PICTURES = Path(__file__).parents[1] / "docs" / "images"
 POINTS, BATCH, WIDTH = 1_000, 100, 64
-BLUE, ORANGE, GREY = "#2b6cb0", "#dd7a1f", "#8793a1"
 Curve = Callable[[np.ndarray], np.ndarray]
 
 # For each problem: where the data lie, what is plotted, the mean and the noise.

@@ -23,7 +23,7 @@ class JsonDecoder(Generic[Request]):
         self._strict = msgspec.json.Decoder(kind).decode
 
     def decode(self, body: bytes) -> Request:
-        check_containers(body)
+        """Call `check_containers` first."""
         try:
             return self._strict(body)
         except (ValueError, RecursionError):

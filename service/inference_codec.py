@@ -5,13 +5,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from demur.columns import Rows, match_names
+from demur.columns import Column, Rows, match_names
 from demur.errors import DemurError, listed, quoted, suggestion
 from demur.instances import InstanceReader
 from demur.model import Model
 from demur.policy import REASONS
 from demur.predictions import NUMBERS, Predictions
-from demur.service.decoding import JsonDecoder, read_parameters, resembles_a_parameter
+from demur.service.decoding import (
+    JsonDecoder,
+    check_containers,
+    read_parameters,
+    resembles_a_parameter,
+)
 from demur.service.instances_codec import certified, check_count, most_instances
 from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
 from demur.service.tensors import Tensor, TensorParameters, pack_string, pack_strings
@@ -61,7 +66,7 @@ class InferenceCodec:
 
     def metadata(self) -> dict[str, Any]:
         columns = self._model.manifest.columns
-        inputs = [(c.name, "FP64" if c.kind == "number" else "BYTES", [-1]) for c in columns]
+        inputs = [(column.name, datatype_of(column), [-1]) for column in columns]
         if all(column.kind == "number" for column in columns):
             inputs = [(MATRIX, "FP64", [-1, len(columns)])]
         outputs = [(name, kind, [-1, *shape]) for name, (kind, shape) in self._outputs.items()]
@@ -78,7 +83,9 @@ class InferenceCodec:
         length = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
         if not (length.isdigit() and len(length) < 12 and int(length) <= len(body)):
             raise Refusal(400, "Inference-Header-Content-Length must be the size of the JSON part")
-        request = _DECODER.decode(body[: int(length)])
+        document = body[: int(length)]
+        check_containers(document)
+        request = _DECODER.decode(document)
         rows = self._read(request.inputs, memoryview(body)[int(length) :])
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
@@ -151,6 +158,10 @@ class InferenceCodec:
         if isinstance(cells, list):
             return self._reader.rows_of_cells(cells)
         return self._model.read(cells.reshape(-1, width))
+
+
+def datatype_of(column: Column) -> str:
+    return "FP64" if column.kind == "number" else "BYTES"
 
 
 def _as_bytes(predictions: Predictions, name: str) -> bytes:

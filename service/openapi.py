@@ -1,7 +1,6 @@
 """The OpenAPI document, with each model's own columns and a request that works."""
 
 from typing import Any
-from urllib.parse import quote
 
 import msgspec
 from fastapi import FastAPI
@@ -9,10 +8,10 @@ from fastapi.openapi.utils import get_openapi
 
 from demur.columns import CategoryColumn, Column
 from demur.model import Model
-from demur.service.inference_codec import InferReply, InferRequest
+from demur.service.inference_codec import InferReply, InferRequest, datatype_of
 from demur.service.instances_codec import PredictReply, most_instances
 from demur.service.jobs import Parameters
-from demur.service.registry import Registry, predict_path
+from demur.service.registry import Registry, infer_path, predict_path
 from demur.summary import column_words, method_line, policy_line
 
 Schema = dict[str, Any]
@@ -45,7 +44,7 @@ def describe_api(app: FastAPI, registry: Registry) -> Schema:
             paths["/predict"] = paths[predict_path(name)]
         tensors = {"schema": _reference(InferRequest), "example": _infer_example(model)}
         infer = _operation(model, "open inference", tensors, InferReply)
-        document["paths"][f"/v2/models/{quote(name)}/infer"] = infer
+        document["paths"][infer_path(name)] = infer
     document["paths"] = paths | document["paths"]
     return document
 
@@ -95,7 +94,7 @@ def _cell(column: Column) -> Schema:
 
 
 def _infer_example(model: Model) -> Schema:
-    kinds = ["FP64" if column.kind == "number" else "BYTES" for column in model.manifest.columns]
+    kinds = map(datatype_of, model.manifest.columns)
     tensors = [
         {"name": name, "shape": [1], "datatype": kind, "data": [value]}
         for (name, value), kind in zip(model.manifest.example.items(), kinds, strict=True)

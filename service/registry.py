@@ -26,7 +26,7 @@ class Registry:
         """The usual spelling of each predict URL."""
         for name, served in self.models.items():
             self.routes[predict_path(name).encode()] = served, served.instances
-            self.routes[f"/v2/models/{quote(name)}/infer".encode()] = served, served.inference
+            self.routes[infer_path(name).encode()] = served, served.inference
             if len(self.models) == 1:
                 self.routes[b"/predict"] = served, served.instances
 
@@ -62,3 +62,7 @@ class Registry:
 
 def predict_path(name: str) -> str:
     return f"/v1/models/{quote(name)}:predict"
+
+
+def infer_path(name: str) -> str:
+    return f"/v2/models/{quote(name)}/infer"

@@ -17,7 +17,9 @@ from demur.training.splitting import CERTIFY, TUNE, rows_for_level
 MOST_RANKS = 1_000
 # A stored threshold is raised by this much, so that rounding cannot carry a tie across it.
 TIE_MARGIN = 1 + 1e-4
-LEAST_DOF, LEAST_DOF_PILED = 2.3, 30.0
+LEAST_DOF = 2.3
+# A t treats a minority as outliers, so where many rows share one value its tail is held light.
+LEAST_DOF_PILED = 30.0
 # Priors: spreads of the logarithms of the two scales, and of the excess degrees of freedom.
 ALEATORIC_PRIOR, EPISTEMIC_PRIOR, DOF_PRIOR = 1.0, 0.5, 1.5
 

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import stats
 
 from demur.arrays import Flags, Floats
+from demur.training.calibration import TIE_MARGIN
 
 DOUBT = 0.05
 """The chance that a certificate is false."""
@@ -46,7 +47,7 @@ def certify(
         return Attempt(False, 0.0, 0, 0)
     shares = np.linspace(0, 1, CANDIDATES + 1)[1:]
     # The margin keeps a threshold off a tied score, and the last one admits nearly every row.
-    thresholds = np.quantile(tune_scores[usable], shares) * (1 + 1e-4)
+    thresholds = np.quantile(tune_scores[usable], shares) * TIE_MARGIN
     thresholds = np.append(thresholds, 2 * thresholds[-1])
 
     inside = tune_scores <= thresholds[:, None]

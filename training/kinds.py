@@ -114,8 +114,8 @@ def why_useless(column: Column, values: np.ndarray) -> str | None:
     if not whole:
         return None
     steps = np.diff(values)
-    # Rows without a target have been skipped, which leaves gaps in a count.
     are_years = values[0] >= 1_500 and values[-1] <= 2_200
+    # Rows without a target have been skipped, which leaves gaps in a count.
     counts_rows = (steps > 0).all() and (steps == 1).sum() > 0.7 * len(steps) and not are_years
     named_id = _ID_NAME.fullmatch(column.name) and len(np.unique(values)) > 0.95 * len(values)
     return "it looks like a row id (--numeric keeps it)" if counts_rows or named_id else None

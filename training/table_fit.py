@@ -16,6 +16,7 @@ from demur.models.network import Network
 from demur.models.trunks import TableTrunk
 from demur.progress import Advance
 from demur.training import splitting
+from demur.training.calibration import LEAST_DOF_PILED
 from demur.training.fit import Batch, Schedule, fit
 from demur.training.options import DEFAULT_DROPOUT, DEFAULT_SAMPLES, FitOptions
 
@@ -24,8 +25,7 @@ FEWEST_STEPS = 300
 ROWS_AT_ONCE = 512
 # In standard deviations. Caps what one wrong label adds to a measure of error.
 LARGEST_ERROR = 10.0
-# A t treats a minority as outliers, so where many rows share one value its tail is held light.
-LEAST_DOF, LEAST_DOF_PILED = 2.0, 30.0
+LEAST_DOF = 2.0
 
 
 @dataclass(frozen=True)

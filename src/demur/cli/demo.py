@@ -26,6 +26,7 @@ CASES = {
 
 
 def run(folder: str, port: int | None) -> None:
+    # Fails now, before anything is written, if the train extra is missing.
     train = demur.train
     data = _write_table(Path(folder))
     click.echo(f"Simulated stopping distances from a physical formula with known noise: {data}")
