@@ -4,6 +4,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+import demur
 from demur.environment import cpu_limit
 from demur.files import atomic_write
 
@@ -60,3 +62,27 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[objec
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |")
+
+
+def trained(name: str, data: Any, **options: Any) -> tuple[demur.Model, float]:
+    """A model and the seconds that training it took. Both are kept, for the next run."""
+    path = RESULTS / f"{name}.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.with_suffix(".seconds").exists():
+        started = time.monotonic()
+        demur.train(data, path, **options)
+        path.with_suffix(".seconds").write_text(str(time.monotonic() - started))
+    return demur.load(path, "cpu"), float(path.with_suffix(".seconds").read_text())
+
+
+def figure(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
+
+
+def per_second(work: Callable[[], object], count: int, seconds: float = 3) -> float:
+    work()
+    started, calls = time.perf_counter(), 0
+    while (elapsed := time.perf_counter() - started) < seconds:
+        work()
+        calls += 1
+    return calls * count / elapsed

@@ -5,7 +5,6 @@ import subprocess
 import demur
 from benchmarks import common
 from benchmarks.graphs import default_model, seconds_per_call
-from demur import devices
 from demur.simulated import braking
 
 BATCH_SIZES = (1, 8, 64, 512, 4_096, 32_768)
@@ -18,7 +17,7 @@ def used_mib() -> int:
 
 def milliseconds(model: demur.Model, rows: int) -> float:
     runner = model.graph.runner
-    inputs = devices.probe_inputs(runner.input_shape, rows)
+    inputs = runner.probe(rows)
     return 1_000 * seconds_per_call(lambda: runner.run(inputs, model.graph.output_names))
 
 

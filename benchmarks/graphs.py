@@ -35,7 +35,7 @@ def bare_rows_per_second(model: demur.Model, rows: int) -> float:
     """`session.run` and nothing else, on one core, in whichever slices are quickest."""
     session = devices.cpu_session(model.graph.runner.content)
     inputs, names = (
-        devices.probe_inputs(model.graph.runner.input_shape, rows),
+        model.graph.runner.probe(rows),
         model.graph.output_names,
     )
 

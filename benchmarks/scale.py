@@ -14,7 +14,6 @@ import polars as pl
 import demur
 from benchmarks import common
 from benchmarks.graphs import seconds_per_call
-from demur.devices import probe_inputs
 
 BLOCK = 100_000
 LEVELS = (3, 5, 12, 50, 2_000)
@@ -73,7 +72,7 @@ def main() -> None:
                 ["train", f"{count:,}", f"{seconds:.0f}", f"{megabytes:,.0f}", f"RMSE {rmse:.3f}"]
             )
         graph = demur.load(model, "cpu").graph
-        inputs = probe_inputs(graph.runner.input_shape, 20_000)
+        inputs = graph.runner.probe(20_000)
         bare = len(inputs) / seconds_per_call(lambda: graph.runner.run(inputs, graph.output_names))
         for count in (rows, 10 * rows):
             write_table(table, count, 10**6)

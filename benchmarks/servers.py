@@ -23,7 +23,7 @@ from demur.loadtest import sweep, workload
 from demur.remote import ask
 
 PEERS = Path(__file__).parent / "peers"
-PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pydantic"]
+PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pillow", "pydantic"]
 PACKAGES = {
     "Mosec": "mosec==0.9.8",
     "KServe": "kserve==0.21.0",

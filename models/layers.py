@@ -1,5 +1,8 @@
 """Layers with an axis for ensemble members or dropout masks."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +35,7 @@ class FixedMaskDropout(nn.Module):
     def __init__(self, features: int, rate: float, samples: int) -> None:
         super().__init__()
         self.rate = rate
+        self.sampling = True
         # Stratified, so that every unit is dropped from its fair share of the masks.
         strata = torch.rand(samples, 1, features).argsort(dim=0)
         kept = (strata + torch.rand(1, 1, features)) / samples >= rate
@@ -40,4 +44,44 @@ class FixedMaskDropout(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         if self.training:
             return nn.functional.dropout(features, self.rate)
-        return features * self.masks
+        return features * self.masks if self.sampling else features
+
+
+class ChannelDropout(FixedMaskDropout):
+    """Drops whole channels of an image trunk's stage. Masks are folded into the batch axis."""
+
+    def __init__(self, channels: int, rate: float, samples: int, first: bool) -> None:
+        """The `first` of a network's turns each row into one row for each mask."""
+        super().__init__(channels, rate, samples)
+        self.first = first
+
+    def forward(self, features: Tensor) -> Tensor:
+        channels = self.masks.shape[-1]
+        shape = [1] * (features.ndim - 1)
+        shape[0 if features.ndim == 4 and features.shape[1] == channels else -1] = channels
+        if self.training:
+            kept = features.new_ones(len(features), *shape)
+            return features * nn.functional.dropout(kept, self.rate)
+        if not self.sampling:
+            return features
+        by_mask = (
+            features[None] if self.first else torch.unflatten(features, 0, (len(self.masks), -1))
+        )
+        return (by_mask * self.masks.view(-1, 1, *shape)).flatten(0, 1)
+
+    def after(self, module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        """As a forward hook."""
+        return self.forward(output)
+
+
+@contextlib.contextmanager
+def without_masks(network: nn.Module) -> Iterator[None]:
+    """One pass in place of one for each mask, where the mean is all that is wanted."""
+    dropouts = [module for module in network.modules() if isinstance(module, FixedMaskDropout)]
+    for dropout in dropouts:
+        dropout.sampling = False
+    try:
+        yield
+    finally:
+        for dropout in dropouts:
+            dropout.sampling = True

@@ -56,3 +56,19 @@ class TableNovelty(nn.Module):
             return distance, None
         by_input = torch.addmm(self.check_bias, inputs, self.checks).abs()
         return torch.maximum(distance, by_input.amax(1)), by_input
+
+
+class FeatureNovelty(nn.Module):
+    """The Mahalanobis distance of a trunk's pooled features."""
+
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self, centre: Tensor, whitening: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("centre", centre)
+        self.register_buffer("whitening", whitening)
+
+    def forward(self, pooled: Tensor) -> tuple[Tensor, None]:
+        white = (pooled - self.centre) @ self.whitening
+        return (white * white).sum(1).sqrt(), None

@@ -1,6 +1,8 @@
-"""Trunks: inputs to features [members or masks, rows, features]."""
+"""Trunks: inputs to the features that a head reads."""
 
+import contextlib
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,14 +17,56 @@ MOST_WAVES = 512
 PENALTIES = (0.01, 3.0)
 
 
-class TableTrunk(nn.Module):
+class Features(NamedTuple):
+    values: Tensor
+    """[members or masks, rows, features], or [.., rows, sites, features] for joints and pixels."""
+    pooled: Tensor
+    """[rows, numbers]: what novelty is judged by."""
+    anchor: Tensor | None = None
+    """A first estimate, with targets in place of features."""
+    leeway: Tensor | None = None
+    """How far the head may move the anchor, for each target. With none, it is the prediction."""
+    heatmaps: Tensor | None = None
+
+    def at(self, sites: slice) -> "Features":
+        anchor = None if self.anchor is None else self.anchor[:, :, sites]
+        return self._replace(values=self.values[:, :, sites], anchor=anchor)
+
+
+class NeckSize(NamedTuple):
+    members: int
+    width: int
+    dropout: float = 0.0
+    samples: int = 1
+    depth: int = 2
+
+
+class Trunk(nn.Module):
+    half_precision: torch.dtype | None = None
+    """For the heavy layers, while fitting on hardware that has it."""
+
+    def precision(self, inputs: Tensor) -> contextlib.AbstractContextManager[object]:
+        if self.half_precision is None:
+            return contextlib.nullcontext()
+        return torch.autocast(inputs.device.type, self.half_precision)
+
+    def borrowed(self) -> list[nn.Parameter]:
+        """The weights of a pretrained backbone or of a user's module."""
+        return []
+
+    def penalty(self, features: Features, targets: Tensor, known: Tensor) -> Tensor | float:
+        """What this trunk adds to the head's mean loss."""
+        return 0.0
+
+
+class TableTrunk(Trunk):
     """Small networks side by side, on the inputs and on waves of the leading numeric ones.
 
     Each wave has a learnt frequency, and a penalised gate in each member, so a column gets
     fine detail only where the data asks for it. Gates fold into the weights at export.
     """
 
-    penalty: Tensor
+    gate_costs: Tensor
     selector: Tensor
 
     def __init__(
@@ -31,6 +75,7 @@ class TableTrunk(nn.Module):
         numbers: int,
         members: int,
         width: int,
+        rows: int,
         depth: int = 3,
         dropout: float = 0.0,
         samples: int = 1,
@@ -47,7 +92,8 @@ class TableTrunk(nn.Module):
         self.gates = nn.Parameter(gates.repeat(members, 1)[..., None])
         strengths = _geometric(*PENALTIES, members) if members > 1 else torch.tensor([0.1])
         is_wave = torch.arange(len(gates)) >= inputs
-        self.register_buffer("penalty", (strengths[:, None] * is_wave)[..., None] / (2 * members))
+        costs = strengths[:, None] * is_wave / (2 * members * math.sqrt(rows))
+        self.register_buffer("gate_costs", costs[..., None])
         self.first = MemberLinear(members, len(gates), width)
         self.hidden = nn.ModuleList(MemberLinear(members, width, width) for _ in range(depth - 1))
         self.dropouts = nn.ModuleList(
@@ -55,19 +101,40 @@ class TableTrunk(nn.Module):
             for _ in range(depth)
         )
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Features:
+        waved = inputs
         if self.numbers:
             # A matrix product is quicker at run time than broadcasting over a short axis.
             angles = inputs @ (self.selector * self.frequencies).flatten(1)
-            inputs = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)
-        features: Tensor = self.dropouts[0](nn.functional.silu(self.first(inputs, self.gates)))
+            waved = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)
+        features: Tensor = self.dropouts[0](nn.functional.silu(self.first(waved, self.gates)))
         for layer, dropout in zip(self.hidden, self.dropouts[1:], strict=True):
             features = dropout(nn.functional.silu(layer(features)))
-        return features
+        return Features(features, inputs)
 
-    def roughness(self, rows: int) -> Tensor:
-        """The penalty to add to the mean loss when fitting this many rows."""
-        return (self.gates.abs() * self.penalty).sum() / math.sqrt(rows)
+    def penalty(self, features: Features, targets: Tensor, known: Tensor) -> Tensor:
+        return (self.gates.abs() * self.gate_costs).sum()
+
+
+class Neck(nn.Module):
+    """A small network for each member, between a shared trunk and the head."""
+
+    def __init__(self, inputs: int, size: NeckSize) -> None:
+        super().__init__()
+        members, width, dropout, samples, depth = size
+        widths = [inputs, *[width] * (depth - 1)]
+        self.layers = nn.ModuleList(MemberLinear(members, n, width) for n in widths)
+        self.dropouts = nn.ModuleList(
+            FixedMaskDropout(width, dropout, samples) if dropout else nn.Identity()
+            for _ in self.layers
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        """From [masks or 1, ..., inputs] to [members or masks, ..., width]."""
+        flat = features.flatten(1, -2)
+        for layer, dropout in zip(self.layers, self.dropouts, strict=True):
+            flat = dropout(nn.functional.silu(layer(flat)))
+        return torch.unflatten(flat, 1, features.shape[1:-1])
 
 
 def _geometric(first: float, last: float, count: int) -> Tensor:

@@ -12,7 +12,9 @@ from starlette.requests import ClientDisconnect
 
 import demur
 from demur.errors import quoted
+from demur.service.decoding import resembles_a_parameter
 from demur.service.jobs import Codec, Headers, Refusal, Reply
+from demur.service.limits import most_instances
 from demur.service.openapi import describe_api
 from demur.service.registry import Registry
 from demur.service.served import Served
@@ -83,7 +85,13 @@ def _add_model_routes(app: FastAPI, registry: Registry) -> None:
         if name.endswith(":predict") and name not in registry.models:
             raise HTTPException(405, "use POST", {"allow": "POST"})
         model = registry.find(name).model
-        return model.graph.describe(model.name) | {"device": model.device, "ready": True}
+        serving = {
+            "device": model.device,
+            "ready": True,
+            "example": model.manifest.example_instance(),
+            "max_instances": most_instances(model.manifest),
+        }
+        return model.graph.describe(model.name) | serving
 
     @app.get("/v2", tags=["open inference"])
     async def server_metadata() -> dict[str, Any]:
@@ -131,6 +139,9 @@ async def _predict(request: Request, served: Served, codec: Codec) -> Response:
 async def _reply_to(request: Request, served: Served, codec: Codec) -> Reply:
     headers, caller = dict(request.scope["headers"]), AsgiCaller()
     try:
+        for name in request.query_params:
+            if name in ("box", "bbox") or resembles_a_parameter(name):
+                raise Refusal(422, f"{quoted(name)} is not read from the URL; put it in the JSON")
         served.predict(codec, headers, await _receive(request, served, headers), caller)
     except Refusal as refusal:
         served.refuse(refusal, caller)

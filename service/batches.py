@@ -1,5 +1,6 @@
 """Answers a batch of jobs with one run of the model. Safe on any thread."""
 
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ import numpy as np
 
 from demur.columns import Rows
 from demur.errors import DemurError
+from demur.image_input import ImageInput
 from demur.instances import as_matrix
 from demur.model import Model
 from demur.service.jobs import Decoded, Job, Refusal, Results
+from demur.threads import in_parallel
 
 log = logging.getLogger("demur")
 
@@ -52,12 +55,13 @@ def decode(model: Model, job: Job) -> None:
 def answer(model: Model, jobs: Sequence[Job]) -> Tally:
     """Gives every job its reply."""
     tally = Tally(time.perf_counter())
-    ready = []
-    for job in jobs:
-        if job.request is None:
+    waiting = [job for job in jobs if job.request is None]
+    if isinstance(model.manifest.input, ImageInput):
+        in_parallel(functools.partial(decode, model), waiting)
+    else:
+        for job in waiting:
             decode(model, job)
-        if job.request is not None:
-            ready.append((job, job.request))
+    ready = [(job, job.request) for job in jobs if job.request is not None]
     if ready:
         _answer_or_isolate(model, ready, tally)
     tally.ended = time.perf_counter()
@@ -125,7 +129,10 @@ def _gather(requests: list[Decoded], width: int) -> Rows:
         start += request.rows
     if loose:
         blocks.append(as_matrix(loose, width))
-    return Rows(blocks[0] if len(blocks) == 1 else np.concatenate(blocks), problems)
+    rows = Rows(blocks[0] if len(blocks) == 1 else np.concatenate(blocks), problems)
+    if requests[0].windows is not None:
+        rows.windows = np.concatenate([r.windows for r in requests if r.windows is not None])
+    return rows
 
 
 def _defers_invalid(request: Decoded) -> bool:

@@ -58,6 +58,13 @@ def check_containers(body: bytes) -> None:
         raise Refusal(413, "the body has over a million arrays and objects; send it in parts")
 
 
+def is_a_file(body: bytes) -> bool:
+    """For an image model, which takes a file in place of JSON."""
+    if body.startswith(b"--"):
+        raise Refusal(415, "forms are not read; send the file itself, as curl --data-binary does")
+    return not body[:64].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
+
+
 def resembles_a_parameter(key: str) -> bool:
     letters = re.sub("[^a-z]", "", key[:40].casefold())
     return letters.startswith(_STEMS)

@@ -5,24 +5,25 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from demur.columns import Column, Rows, match_names
-from demur.errors import DemurError, listed, quoted, suggestion
-from demur.instances import InstanceReader
+from demur.errors import quoted, suggestion
+from demur.image_input import ImageInput
 from demur.model import Model
 from demur.policy import REASONS
 from demur.predictions import NUMBERS, Predictions
 from demur.service.decoding import (
     JsonDecoder,
     check_containers,
+    is_a_file,
     read_parameters,
     resembles_a_parameter,
 )
-from demur.service.instances_codec import certified, check_count, most_instances
+from demur.service.instances_codec import certified
 from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
-from demur.service.tensors import Tensor, TensorParameters, pack_string, pack_strings
+from demur.service.limits import check_count, most_instances
+from demur.service.tensor_inputs import Parts, TensorReader
+from demur.service.tensors import Tensor, TensorParameters, pack_bytes, pack_string, pack_strings
 
 JSON_LENGTH = b"inference-header-content-length"
-MATRIX = "inputs"
 _REASONS = np.array([reason or "" for reason in REASONS], object)
 _PACKED_REASONS = np.array(list(map(pack_string, _REASONS)), object)
 
@@ -55,9 +56,9 @@ _DECODER = JsonDecoder(
 
 class InferenceCodec:
     def __init__(self, model: Model) -> None:
-        self._model, self._most = model, most_instances(model)
-        self._reader = InstanceReader(model.manifest.columns, nan_is_missing=True)
-        example = model.predict(model.manifest.example)
+        self._model, self._most = model, most_instances(model.manifest)
+        self._reader = TensorReader(model)
+        example = model.predict(model.manifest.example_instance())
         self._outputs: dict[str, tuple[str, list[int]]] = {
             name: ("FP64", list(values.shape[1:]))
             for name in NUMBERS
@@ -65,10 +66,7 @@ class InferenceCodec:
         } | {"defer": ("BOOL", []), "reason": ("BYTES", []), "cause": ("BYTES", [])}
 
     def metadata(self) -> dict[str, Any]:
-        columns = self._model.manifest.columns
-        inputs = [(column.name, datatype_of(column), [-1]) for column in columns]
-        if all(column.kind == "number" for column in columns):
-            inputs = [(MATRIX, "FP64", [-1, len(columns)])]
+        inputs = self._reader.described()
         outputs = [(name, kind, [-1, *shape]) for name, (kind, shape) in self._outputs.items()]
         keys = ("name", "datatype", "shape")
         return {
@@ -80,19 +78,14 @@ class InferenceCodec:
         }
 
     def decode(self, headers: Headers, body: bytes) -> Decoded:
-        length = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
-        if not (length.isdigit() and len(length) < 12 and int(length) <= len(body)):
-            raise Refusal(400, "Inference-Header-Content-Length must be the size of the JSON part")
-        document = body[: int(length)]
-        check_containers(document)
-        request = _DECODER.decode(document)
-        rows = self._read(request.inputs, memoryview(body)[int(length) :])
+        request, parts, count = self._parts(headers, body)
+        rows = self._reader.rows(parts, count)
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
         own = {k: v for k, v in given.items() if resembles_a_parameter(k)}
         identifier = request.id and request.id.encode(errors="replace").decode()
         context = identifier, self._wanted(request.outputs, given.get("binary_data_output") is True)
-        return Decoded(len(rows.values), rows.values, rows.problems, read_parameters(own), context)
+        return Decoded.of(rows, read_parameters(own), context)
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
@@ -126,42 +119,30 @@ class InferenceCodec:
             wanted[output.name] = binary if own is None else own
         return wanted
 
-    def _read(self, tensors: list[Tensor], binary: memoryview) -> Rows:
-        count, width = tensors[0].shape[0] if tensors else 0, len(self._model.columns)
+    def _parts(self, headers: Headers, body: bytes) -> tuple[InferRequest, Parts, int]:
+        """The request, its tensors by name, and its number of instances."""
+        length = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
+        if not (length.isdigit() and len(length) < 12 and int(length) <= len(body)):
+            raise Refusal(400, "Inference-Header-Content-Length must be the size of the JSON part")
+        if isinstance(self._model.manifest.input, ImageInput) and is_a_file(body):
+            # As in Triton's raw binary request, every output is binary too.
+            data = pack_bytes(body)
+            tensor = Tensor(ImageInput.name, [1], "BYTES", None, TensorParameters(len(data)))
+            request = InferRequest([tensor], parameters={"binary_data_output": True})
+            return request, {tensor.name: (tensor, memoryview(data))}, 1
+        document, binary = body[: int(length)], memoryview(body)[int(length) :]
+        check_containers(document)
+        request = _DECODER.decode(document)
+        count = request.inputs[0].shape[0] if request.inputs else 0
         check_count(count, self._most)
-        if sum(tensor.binary_size or 0 for tensor in tensors) != len(binary):
+        if sum(tensor.binary_size or 0 for tensor in request.inputs) != len(binary):
             raise Refusal(422, f"the binary_data_size values must add up to {len(binary)} bytes")
         parts, at = {}, 0
-        for tensor in tensors:
+        for tensor in request.inputs:
             if tensor.name in parts:
                 raise tensor.refusal("it is given twice")
             parts[tensor.name] = tensor, binary[at : (at := at + (tensor.binary_size or 0))]
-        if len(tensors) == 1 and tensors[0].name not in self._model.columns:
-            return self._read_matrix(tensors[0], binary, width)
-        try:
-            names = match_names(self._model.columns, list(parts))
-        except DemurError as error:
-            raise Refusal(422, f"{error}; send one tensor for each column") from None
-        flat: list[Any] = [None] * (count * width)
-        for at, (tensor, data) in enumerate(map(parts.__getitem__, names)):
-            if tensor.shape not in ([count], [count, 1]):
-                raise tensor.refusal(f"its shape is {tensor.shape}, and must be [{count}]")
-            cells = tensor.cells(data)
-            flat[at::width] = cells if isinstance(cells, list) else cells.tolist()
-        return self._reader.rows_of_cells(flat)
-
-    def _read_matrix(self, tensor: Tensor, binary: memoryview, width: int) -> Rows:
-        if (tensor.shape[1:] or [1]) != [width]:
-            columns = listed(self._model.columns, 20)
-            raise tensor.refusal(f"its shape is {tensor.shape}; send [rows, {width}]: {columns}")
-        cells = tensor.cells(binary)
-        if isinstance(cells, list):
-            return self._reader.rows_of_cells(cells)
-        return self._model.read(cells.reshape(-1, width))
-
-
-def datatype_of(column: Column) -> str:
-    return "FP64" if column.kind == "number" else "BYTES"
+        return request, parts, count
 
 
 def _as_bytes(predictions: Predictions, name: str) -> bytes:

@@ -8,14 +8,14 @@ from typing import Any, cast
 import msgspec
 from msgspec.structs import astuple
 
+from demur.image_input import ImageInput
 from demur.instances import InstanceReader
+from demur.manifest import Input
 from demur.model import Model
 from demur.predictions import Answer
-from demur.service.decoding import JsonDecoder, check_containers, read_parameters
-from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
-
-# Bounds the time and memory that one request can take, whatever the model's size.
-MOST_BYTES_OF_WORK = 256 << 20
+from demur.service.decoding import JsonDecoder, check_containers, is_a_file, read_parameters
+from demur.service.jobs import Decoded, Headers, Reply, Results
+from demur.service.limits import check_count, most_instances
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -38,8 +38,42 @@ _encode = msgspec.json.Encoder().encode
 
 class InstancesCodec:
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._most = most_instances(model)
+        self._model, self._most = model, most_instances(model.manifest)
+
+    def decode(self, headers: Headers, body: bytes) -> Decoded:
+        raise NotImplementedError
+
+    def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
+        model, answers = self._model, result.answers()[start:stop]
+        reply = PredictReply(model.name, model.version, answers, certified(request, result))
+        return Reply(200, _encode(reply))
+
+
+class InputCodec(InstancesCodec):
+    """For a model of images or tensors."""
+
+    def __init__(self, model: Model, own: Input) -> None:
+        super().__init__(model)
+        self._own = own
+        shape = '{"b64": "..."}' if isinstance(own, ImageInput) else "[...]"
+        self._decoder = JsonDecoder(PredictRequest, f'{{"instances": [{{"{own.name}": {shape}}}]}}')
+
+    def decode(self, headers: Headers, body: bytes) -> Decoded:
+        request = self._request(body)
+        check_count(len(request.instances), self._most)
+        parameters = read_parameters(request.parameters)
+        return Decoded.of(self._own.rows(request.instances, request=True), parameters)
+
+    def _request(self, body: bytes) -> PredictRequest:
+        if isinstance(self._own, ImageInput) and is_a_file(body):
+            return PredictRequest([body])
+        check_containers(body)
+        return self._decoder.decode(body)
+
+
+class TableCodec(InstancesCodec):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
         self._reader = InstanceReader(model.manifest.columns, nan_is_missing=False)
         self._decode_typed = _typed_decoder(model.columns, self._reader.required_numbers)
         self._all_typed = all(self._reader.required_numbers)
@@ -57,17 +91,17 @@ class InstancesCodec:
         problems = {} if self._all_typed else self._reader.read_others(cells)
         return Decoded(len(instances), cells, problems, read_parameters(request.parameters))
 
-    def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
-        model, answers = self._model, result.answers()[start:stop]
-        reply = PredictReply(model.name, model.version, answers, certified(request, result))
-        return Reply(200, _encode(reply))
-
     def _decode_any(self, body: bytes) -> Decoded:
         request = _DECODER.decode(body)
         count = len(request.instances)
         check_count(count, self._most)
         values, problems = self._reader.read(request.instances)
         return Decoded(count, values, problems, read_parameters(request.parameters))
+
+
+def instances_codec(model: Model) -> InstancesCodec:
+    own = model.manifest.input
+    return TableCodec(model) if own is None else InputCodec(model, own)
 
 
 def _typed_decoder(names: list[str], numbers: list[bool]) -> Callable[[bytes], PredictRequest]:
@@ -80,19 +114,6 @@ def _typed_decoder(names: list[str], numbers: list[bool]) -> Callable[[bytes], P
         instance |= msgspec.defstruct("Instance", list(fields.items()), rename=rename, gc=False)
     request = msgspec.defstruct("Request", [("instances", list[instance])], bases=(PredictRequest,))
     return msgspec.json.Decoder(cast(type[PredictRequest], request)).decode
-
-
-def most_instances(model: Model) -> int:
-    return max(1, MOST_BYTES_OF_WORK // model.manifest.bytes_per_instance)
-
-
-def check_count(count: int, most: int) -> None:
-    if not count:
-        raise Refusal(422, "the request has no instances; send at least one")
-    if count > most:
-        raise Refusal(
-            413, f"{count:,} instances, and this model takes {most:,}; send them in parts"
-        )
 
 
 def certified(request: Decoded, result: Results) -> bool | None:

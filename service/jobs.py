@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any, Literal, Protocol
 
 import msgspec
+import numpy as np
 
 from demur.arrays import Floats
-from demur.columns import Problem
+from demur.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
 
@@ -52,13 +53,18 @@ class Parameters(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
 
 class Decoded(msgspec.Struct, gc=False):
     rows: int
-    values: list[float] | Floats
-    """One row after another, or [rows, columns]."""
+    values: list[float] | np.ndarray
+    """One row after another, or as in `Rows`."""
     problems: dict[int, Problem]
     parameters: Parameters | None
     context: Any = None
     """Whatever else the codec needs to write the reply."""
+    windows: Floats | None = None
     limits: Limits | None = None
+
+    @classmethod
+    def of(cls, rows: Rows, parameters: Parameters | None, context: Any = None) -> "Decoded":
+        return cls(len(rows.values), rows.values, rows.problems, parameters, context, rows.windows)
 
 
 class Codec(Protocol):

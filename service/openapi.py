@@ -1,5 +1,6 @@
 """The OpenAPI document, with each model's own columns and a request that works."""
 
+import functools
 from typing import Any
 
 import msgspec
@@ -7,11 +8,15 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
 from demur.columns import CategoryColumn, Column
+from demur.image_input import ImageInput
+from demur.manifest import Input
 from demur.model import Model
-from demur.service.inference_codec import InferReply, InferRequest, datatype_of
-from demur.service.instances_codec import PredictReply, most_instances
+from demur.service.inference_codec import InferReply, InferRequest
+from demur.service.instances_codec import PredictReply
 from demur.service.jobs import Parameters
+from demur.service.limits import most_instances
 from demur.service.registry import Registry, infer_path, predict_path
+from demur.service.tensor_inputs import datatype_of
 from demur.summary import column_words, method_line, policy_line
 
 Schema = dict[str, Any]
@@ -38,8 +43,14 @@ def describe_api(app: FastAPI, registry: Registry) -> Schema:
     paths = {}
     for name, served in registry.models.items():
         model = served.model
-        request = {"schema": _request(model), "example": {"instances": [model.manifest.example]}}
+        request = {
+            "schema": _request(model),
+            "example": {"instances": [model.manifest.example_instance()]},
+        }
         paths[predict_path(name)] = _operation(model, "predict", request, PredictReply)
+        if isinstance(model.manifest.input, ImageInput):
+            file = {"schema": {"type": "string", "format": "binary"}}
+            paths[predict_path(name)]["post"]["requestBody"]["content"]["image/*"] = file
         if len(registry.models) == 1:
             paths["/predict"] = paths[predict_path(name)]
         tensors = {"schema": _reference(InferRequest), "example": _infer_example(model)}
@@ -66,23 +77,38 @@ def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
 
 
 def _request(model: Model) -> Schema:
-    columns = {column.name: _cell(column) for column in model.manifest.columns}
-    by_name = {"title": "By name", "type": "object", "properties": columns, "required": [*columns]}
-    in_order = {
-        "title": "In order",
-        "type": "array",
-        "prefixItems": list(columns.values()),
-        "minItems": len(columns),
-        "maxItems": len(columns),
-    }
+    own = model.manifest.input
     instances = {
         "type": "array",
-        "items": {"anyOf": [by_name, in_order]},
+        "items": _row(model) if own is None else _own_instance(own),
         "minItems": 1,
-        "maxItems": most_instances(model),
+        "maxItems": most_instances(model.manifest),
     }
     properties = {"instances": instances, "parameters": _reference(Parameters)}
     return {"type": "object", "properties": properties, "required": ["instances"]}
+
+
+def _row(model: Model) -> Schema:
+    columns = {column.name: _cell(column) for column in model.manifest.columns}
+    by_name = {"title": "By name", "type": "object", "properties": columns, "required": [*columns]}
+    in_order = {"title": "In order", "prefixItems": list(columns.values())}
+    return {"anyOf": [by_name, _array({}, len(columns)) | in_order]}
+
+
+def _own_instance(own: Input) -> Schema:
+    schema: Schema = {"type": "number"}
+    more = {}
+    if isinstance(own, ImageInput):
+        if own.boxed:
+            more["box"] = _array(schema, 4) | {"description": "x, y, width and height, in pixels"}
+        schema = {"type": "object", "properties": {"b64": {"type": "string"}}, "required": ["b64"]}
+    else:
+        schema = functools.reduce(_array, reversed(own.shape), schema)
+    return {"type": "object", "properties": {own.name: schema} | more, "required": [own.name]}
+
+
+def _array(items: Schema, length: int) -> Schema:
+    return {"type": "array", "items": items, "minItems": length, "maxItems": length}
 
 
 def _cell(column: Column) -> Schema:
@@ -94,6 +120,19 @@ def _cell(column: Column) -> Schema:
 
 
 def _infer_example(model: Model) -> Schema:
+    if (own := model.manifest.input) is not None:
+        value = own.example()[own.name]
+        if isinstance(own, ImageInput):
+            return {
+                "inputs": [
+                    {"name": own.name, "shape": [1], "datatype": "BYTES", "data": [value["b64"]]}
+                ]
+            }
+        return {
+            "inputs": [
+                {"name": own.name, "shape": [1, *own.shape], "datatype": "FP32", "data": [value]}
+            ]
+        }
     kinds = map(datatype_of, model.manifest.columns)
     tensors = [
         {"name": name, "shape": [1], "datatype": kind, "data": [value]}

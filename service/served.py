@@ -9,11 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from demur.columns import Rows
+from demur.environment import cpu_limit
+from demur.image_input import ImageInput
 from demur.model import Model
 from demur.service import batches
 from demur.service.inference_codec import InferenceCodec
-from demur.service.instances_codec import InstancesCodec
+from demur.service.instances_codec import instances_codec
 from demur.service.jobs import Caller, Codec, Headers, Job, Refusal
+from demur.service.limits import most_instances
 from demur.service.metrics import ModelMetrics
 from demur.service.settings import Settings
 
@@ -23,7 +26,7 @@ INLINE_BODY_BYTES, INLINE_TURN_BYTES = 16 << 10, 64 << 10
 # A body up to this size costs no more than its connection's own buffers.
 SMALL_UPLOAD_BYTES = 256 << 10
 # The thread takes this much of the queue at a time, so that replies keep flowing.
-BATCH_BYTES = 256 << 10
+BATCH_BYTES, BATCH_SECONDS = 256 << 10, 0.1
 # What a waiting request costs beyond its body, which also bounds how many can wait.
 REQUEST_BYTES = 2 << 10
 WARM_UP_ROWS = 128
@@ -32,13 +35,17 @@ WARM_UP_ROWS = 128
 class Served:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model, self.metrics = model, ModelMetrics(model)
-        self.instances, self.inference = InstancesCodec(model), InferenceCodec(model)
+        self.instances, self.inference = instances_codec(model), InferenceCodec(model)
         self._most_body = int(settings.max_body_mb * 2**20)
         self._most_queued = int(settings.max_queue_mb * 2**20)
         self._most_uploading = max(self._most_queued, self._most_body)
         self.uploading = 0
         """Bytes received of large bodies that are not yet whole."""
-        self._inline_rows = _warm_up(model)
+        self._inline_rows, self._batch_jobs = _warm_up(model)
+        # A few bytes of an image can take long to decode.
+        self._inline_bytes = (
+            -1 if isinstance(model.manifest.input, ImageInput) else INLINE_BODY_BYTES
+        )
         self._arrivals: list[Job] = []
         self._queue: collections.deque[Job] = collections.deque()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-model")
@@ -77,7 +84,7 @@ class Served:
         arrivals, self._arrivals = self._arrivals, []
         started, small, rows, budget = time.perf_counter(), [], 0, INLINE_TURN_BYTES
         for job in arrivals:
-            if (size := len(job.body)) > INLINE_BODY_BYTES or size > budget:
+            if (size := len(job.body)) > self._inline_bytes or size > budget:
                 self._enqueue(job)
                 continue
             budget -= size
@@ -106,7 +113,12 @@ class Served:
     def _run_queue(self) -> None:
         jobs: list[Job] = []
         taken = 0
-        while self._queue and not self._running and taken < BATCH_BYTES:
+        while (
+            self._queue
+            and not self._running
+            and taken < BATCH_BYTES
+            and len(jobs) < self._batch_jobs
+        ):
             job = self._queue.popleft()
             self.metrics.queue_bytes -= len(job.body) + REQUEST_BYTES
             if job.caller.has_left():
@@ -152,16 +164,25 @@ class Served:
         return sorted(arrivals)
 
 
-def _warm_up(model: Model) -> int:
-    """Runs the model, and returns how many rows it can answer on the event loop."""
-    example = model.read(model.manifest.example).values
+def _warm_up(model: Model) -> tuple[int, int]:
+    """Runs the model. Returns the rows that it can answer on the event loop, and in one batch."""
+    example = model.read(model.manifest.example_instance())
 
     def seconds(rows: int) -> float:
-        values, started = np.repeat(example, rows, axis=0), time.perf_counter()
-        model.answer(Rows(values))
+        windows = None if example.windows is None else example.windows.repeat(rows, axis=0)
+        repeated, started = (
+            Rows(example.values.repeat(rows, axis=0), {}, windows),
+            time.perf_counter(),
+        )
+        model.answer(repeated)
         return time.perf_counter() - started
 
-    one, many = (min(seconds(rows) for _ in range(4)) for rows in (1, WARM_UP_ROWS))
+    one = min(seconds(1) for _ in range(3))
+    count = int(
+        np.clip(BATCH_SECONDS / one, 2, min(WARM_UP_ROWS, max(2, most_instances(model.manifest))))
+    )
+    each = max(min(seconds(count) for _ in range(3)) - one, 1e-6) / (count - 1)
+    in_batch = max(cpu_limit(), int(BATCH_SECONDS / each))
     if model.device != "cpu" or one > INLINE_SECONDS:
-        return 0
-    return 1 + int((INLINE_SECONDS - one) * WARM_UP_ROWS / max(many - one, 1e-6))
+        return 0, in_batch
+    return 1 + int((INLINE_SECONDS - one) / each), in_batch

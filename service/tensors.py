@@ -29,7 +29,7 @@ class TensorParameters(msgspec.Struct, omit_defaults=True, gc=False):
 
 class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
     name: str
-    shape: Annotated[list[Size], msgspec.Meta(min_length=1, max_length=2)]
+    shape: Annotated[list[Size], msgspec.Meta(min_length=1, max_length=8)]
     datatype: str
     data: list[Any] | None = None
     parameters: TensorParameters | None = None
@@ -41,7 +41,7 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
     def refusal(self, why: str) -> Refusal:
         return Refusal(422, f"input {quoted(self.name)}: {why}")
 
-    def cells(self, binary: memoryview) -> np.ndarray | list[Any]:
+    def cells(self, binary: memoryview, as_text: bool = True) -> np.ndarray | list[Any]:
         """The elements in row-major order: an array for binary numbers, and otherwise a list."""
         count = math.prod(self.shape)
         if self.datatype != "BYTES" and self.datatype not in DTYPES:
@@ -49,7 +49,7 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
         if self.binary_size is None:
             cells = self._json_cells()
         elif self.datatype == "BYTES":
-            cells = self._strings(binary, count)
+            cells = self._strings(binary, count, as_text)
         elif len(binary) == count * DTYPES[self.datatype].itemsize:
             return np.frombuffer(binary, DTYPES[self.datatype])
         else:
@@ -61,20 +61,24 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
     def _json_cells(self) -> list[Any]:
         if self.data is None:
             raise self.refusal("it has neither data nor parameters.binary_data_size")
-        if len(self.shape) == 2 and self.data and isinstance(self.data[0], list):
-            if any(not isinstance(row, list) or len(row) != self.shape[1] for row in self.data):
-                raise self.refusal(f"its data does not have the shape {self.shape}")
-            return list(itertools.chain.from_iterable(self.data))
-        return self.data
+        cells = self.data
+        for size in self.shape[1:]:
+            if cells and isinstance(cells[0], list):
+                if any(not isinstance(row, list) or len(row) != size for row in cells):
+                    raise self.refusal(f"its data does not have the shape {self.shape}")
+                cells = list(itertools.chain.from_iterable(cells))
+        return cells
 
-    def _strings(self, binary: memoryview, count: int) -> list[Any]:
+    def _strings(self, binary: memoryview, count: int, as_text: bool) -> list[Any]:
         strings: list[Any] = []
         at = 0
         try:
             while at < len(binary) and len(strings) <= count:
                 start = at + _LENGTH.size
                 at = start + _LENGTH.unpack_from(binary, at)[0]
-                strings.append(str(binary[start:at], "utf-8"))
+                strings.append(
+                    str(binary[start:at], "utf-8") if as_text else bytes(binary[start:at])
+                )
         except (struct.error, UnicodeError):
             at = -1
         if at != len(binary):
@@ -83,8 +87,11 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def pack_string(text: str) -> bytes:
-    encoded = text.encode(errors="replace")
-    return _LENGTH.pack(len(encoded)) + encoded
+    return pack_bytes(text.encode(errors="replace"))
+
+
+def pack_bytes(content: bytes) -> bytes:
+    return _LENGTH.pack(len(content)) + content
 
 
 def pack_strings(count: int, texts: Mapping[int, str]) -> bytes:

@@ -6,6 +6,7 @@ import pytest
 import demur
 from demur.local_server import local_server
 from demur.simulated import braking
+from tests.figures import TINY, write_people, write_rooms
 from tests.helpers import plane
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -51,3 +52,25 @@ def browser():
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=quiet)
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    """A pose and a depth model, with their rendered training and validation data."""
+    folder = tmp_path_factory.mktemp("pictures")
+    people, rooms = write_people(folder, "people", 400, 0), write_rooms(folder, "rooms", 300, 0)
+    write_people(folder, "new-people", 150, 1)
+    write_rooms(folder, "new-rooms", 80, 1)
+    demur.train(people, folder / "pose.onnx", epochs=12, image_size=64, multivariate=True, **TINY)
+    demur.train(rooms, folder / "depth.onnx", epochs=14, **TINY)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pose(pictures):
+    return demur.load(pictures / "pose.onnx")
+
+
+@pytest.fixture(scope="session")
+def depth(pictures):
+    return demur.load(pictures / "depth.onnx")

@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from demur.arrays import Codes, Floats
+from demur.arrays import Codes, Flags, Floats
 from demur.errors import DemurError, quoted
-from demur.finish import Outputs, covariance, deviation
+from demur.finish import Outputs
 from demur.manifest import Calibration, Target
+from demur.sites import Joints
 from demur.targets import Units
 from demur.training.splitting import CERTIFY, TUNE, rows_for_level
 
-MOST_RANKS = 1_000
+MOST_RANKS, MOST_FITTED = 1_000, 30_000
 # A stored threshold is raised by this much, so that rounding cannot carry a tie across it.
 TIE_MARGIN = 1 + 1e-4
 LEAST_DOF = 2.3
@@ -39,7 +40,7 @@ class Calibrated(NamedTuple):
 def residuals(targets: Sequence[Target], outputs: Outputs, truth: Floats) -> Floats:
     """In standard units. Overshooting a bound is no error where the truth sits on that bound."""
     units = Units(targets)
-    residual = units.standardise(truth) - outputs.location
+    residual = units.standardise(truth, outputs.windows) - outputs.location
     beyond = ((truth == units.cap) & (residual < 0)) | ((truth == units.floor) & (residual > 0))
     return np.where(beyond, 0.0, residual)
 
@@ -57,23 +58,26 @@ def fit_calibration(
     All rows then refine each target's overall scale and tail, which an interval is blind to.
     """
     residual, ones = residuals(targets, outputs, truth), np.ones(len(targets))
-    parts = [deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
+    parts = [outputs.deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
     variances = np.stack([np.zeros_like(truth) if part is None else part**2 for part in parts])
+    roles = roles if outputs.sites is None else roles[:, None]
     tuned, final, quantiles = [], [], []
     for at, target in enumerate(targets):
-        known, errors, own = ~np.isnan(truth[:, at]), residual[:, at], variances[:, :, at]
+        known, errors, own = ~np.isnan(truth[..., at]), residual[..., at], variances[..., at]
         tune, certify = known & (roles == TUNE), known & (roles >= CERTIFY)
-        if strict and certify.sum() < rows_for_level(level):
+        if strict and _instances(certify) < rows_for_level(level):
             raise DemurError(
-                f"{certify.sum()} held-out rows have a value for {quoted(target.name)}, and "
+                f"{_instances(certify)} held-out rows have a value for {quoted(target.name)}, and "
                 f"{level * 100:g}% intervals take {rows_for_level(level)}; "
                 "add rows, or lower --level"
             )
         least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF
-        tuned.append(_fit_spread(errors[tune], own[:, tune], least_dof))
-        final.append(_fit_spread(errors[known], own[:, known], least_dof, tuned[-1]))
+        tuned.append(fit_spread(errors[tune], own[:, tune], least_dof))
+        final.append(fit_spread(errors[known], own[:, known], least_dof, tuned[-1]))
         total = np.sqrt(np.square(final[-1][:2]) @ own[:, certify])
-        quantiles.append(conformal_quantile(np.abs(errors[certify]) / total, level))
+        quantiles.append(
+            conformal_quantile(np.abs(errors[certify]) / total, level, _instances(certify))
+        )
 
     def record(spreads: list[Spread]) -> Calibration:
         return Calibration(
@@ -88,36 +92,46 @@ def fit_calibration(
 
     calibration = record(final)
     radii = ellipse_radii(outputs, residual, calibration)
-    radii = np.zeros(0) if radii is None else radii[(roles >= CERTIFY) & ~np.isnan(radii)]
-    if len(radii) >= (rows_for_level(level) if strict else 1):
-        ellipse = {"ellipse_quantile": conformal_quantile(radii, level)}
-        calibration = calibration.model_copy(update=ellipse)
+    if radii is not None:
+        certify = (roles >= CERTIFY) & ~np.isnan(radii)
+        if _instances(certify) >= (rows_for_level(level) if strict else 1):
+            quantile = conformal_quantile(radii[certify], level, _instances(certify))
+            calibration = calibration.model_copy(update={"ellipse_quantile": quantile})
     return Calibrated(calibration, record(tuned))
 
 
-def conformal_quantile(scores: Floats, level: float) -> float:
-    rank = min(math.ceil((len(scores) + 1) * level - 1e-9), len(scores))
+def conformal_quantile(scores: Floats, level: float, instances: int | None = None) -> float:
+    """An instance's joints or pixels are not independent, so the margin follows `instances`."""
+    margin = len(scores) / (instances or len(scores) or 1)
+    rank = min(math.ceil((len(scores) + margin) * level - 1e-9), len(scores))
     return float(np.partition(scores, rank - 1)[rank - 1]) if rank else 0.0
 
 
 def total_covariance(outputs: Outputs, calibration: Calibration) -> Floats | None:
-    """Of a multivariate model, in standard units."""
-    ones = np.ones(len(calibration.dof))
-    aleatoric = covariance(outputs.aleatoric, np.array(calibration.aleatoric_scale), ones)
-    epistemic = covariance(outputs.epistemic, np.array(calibration.epistemic_scale), ones)
-    if aleatoric is None or epistemic is None:
-        return None
-    # Float32 can leave a matrix of all but collinear targets just short of positive.
-    return np.asarray((aleatoric + epistemic) * (1 + 1e-6 * np.eye(len(ones))))
+    """In standard units: of a multivariate model, or of a joint's independent axes."""
+    scales = map(np.array, (calibration.aleatoric_scale, calibration.epistemic_scale))
+    pairs = zip((outputs.aleatoric, outputs.epistemic), scales, strict=True)
+    parts = [(variance, scale) for variance, scale in pairs if variance is not None]
+    identity = np.eye(len(calibration.dof))
+    if parts[0][0].ndim > outputs.location.ndim:
+        # Float32 can leave a matrix of all but collinear targets just short of positive.
+        return np.asarray(sum(v * np.outer(s, s) for v, s in parts) * (1 + 1e-6 * identity))
+    if isinstance(outputs.sites, Joints):
+        return np.asarray(np.sum([v * s * s for v, s in parts], 0)[..., None] * identity)
+    return None
 
 
 def ellipse_radii(outputs: Outputs, residual: Floats, calibration: Calibration) -> Floats | None:
-    """Each row's Mahalanobis distance, or NaN where it lacks a target."""
+    """The Mahalanobis distance of each row or joint, or NaN where it lacks a target."""
     total = total_covariance(outputs, calibration)
     if total is None:
         return None
     solved = np.linalg.solve(total, residual[..., None])[..., 0]
-    return np.asarray(np.sqrt((solved * residual).sum(axis=1)))
+    return np.asarray(np.sqrt((solved * residual).sum(axis=-1)))
+
+
+def _instances(flags: Flags) -> int:
+    return int(np.count_nonzero(flags if flags.ndim == 1 else flags.any(axis=1)))
 
 
 def student_nll(residual: Floats, variance: Floats, dof: Floats | float) -> Floats:
@@ -127,10 +141,12 @@ def student_nll(residual: Floats, variance: Floats, dof: Floats | float) -> Floa
     return np.asarray(special.betaln(dof / 2, 0.5) + np.log(width) / 2 + tail)
 
 
-def _fit_spread(
+def fit_spread(
     errors: Floats, variances: Floats, least_dof: float, balance: Spread | None = None
 ) -> Spread:
     """By likelihood. Given a `balance`, the two scales keep its ratio."""
+    step = 1 + len(errors) // MOST_FITTED
+    errors, variances = errors[::step], variances[:, ::step]
 
     def spread(free: Floats) -> Spread:
         scales = np.exp(free[1:]) if balance is None else np.exp(free[1]) * np.array(balance[:2])

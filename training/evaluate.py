@@ -7,21 +7,18 @@ import polars as pl
 
 from demur.arrays import Floats
 from demur.cells import date_text
-from demur.columns import Rows
 from demur.errors import DemurError, quoted
 from demur.files import PathLike, check_destination
 from demur.keywords import sort_options
 from demur.model import Model, load
-from demur.predictions import Predictions
 from demur.progress import notice
-from demur.tables.frames import FrameReader
 from demur.tables.options import ReadOptions
-from demur.tables.source import open_table
-from demur.training import scores, splitting
-from demur.training.calibrate import held_out_rows
+from demur.training import scores, site_scores, splitting
+from demur.training.calibrate import held_out_rows, outputs_and_truth
+from demur.training.data.opening import Data, open_for_model
 from demur.training.judging import cross_fit, judge
-from demur.training.labelled import Labelled, read_for_model
 from demur.training.provenance import Fingerprint
+from demur.unlabelled import open_unlabelled
 
 MOST_GROUPS = 200
 
@@ -42,8 +39,8 @@ def evaluate(
     if report is not None:
         check_destination(report, data, model, ood)
     loaded = model if isinstance(model, Model) else load(model)
-    table, groups_by = read_for_model(data, loaded.manifest, reading, lambda t: notice(t, quiet))
-    table.groups = groups_by(by, "--by")
+    table = open_for_model(data, loaded.manifest, reading, lambda text: notice(text, quiet))
+    table.groups = table.grouped_by(by, "--by") if by else None
     judged, basis = _judge_table(loaded, table)
     level = loaded.calibration.level
     figures = {"model": loaded.name, "version": loaded.version, "level": level, "basis": basis}
@@ -51,14 +48,16 @@ def evaluate(
     figures |= _figures(judged, level)
     curves = {name: scores.cut_off(lines) for name, lines in scores.by_target(judged).items()}
     figures["cut_off"] = _unless_single(curves)
+    figures |= site_scores.figures(judged, loaded.manifest.sites)
     if table.groups is not None:
         groups = _by_group(judged, table.groups)
         figures["by"] = {name: _figures(lines, level) for name, lines in groups.items()}
     spreads = None
     if ood is not None:
-        unusual = _answer_table(loaded, ood, reading)
-        spreads = _spreads(judged, unusual)
-        figures["ood"] = _ood_figures(spreads, unusual)
+        unusual = _unusual_rows(loaded, ood, reading)
+        ordinary = _by_row(judged)
+        spreads = {n: (ordinary[n].to_numpy(), unusual[n].to_numpy()) for n in ordinary.columns}
+        figures["ood"] = _ood_figures(spreads, unusual["defer"].to_numpy())
     if report is not None:
         from demur.training.report import write_report
 
@@ -66,9 +65,10 @@ def evaluate(
     return figures
 
 
-def _judge_table(model: Model, table: Labelled) -> tuple[pl.DataFrame, str]:
+def _judge_table(model: Model, table: Data) -> tuple[pl.DataFrame, str]:
     """Lines whose `row` is a position in the table, and which of its rows they are."""
-    manifest, fingerprint = model.manifest, Fingerprint.of(table, model.graph)
+    manifest = model.manifest
+    fingerprint = Fingerprint(table.hashes(model.graph.encoder, manifest.targets))
     if (partition := fingerprint.partition(model.calibration.split)) is not None:
         held, rows = held_out_rows(model.graph, table, partition)
         judged, basis = cross_fit(manifest, held), "held_out"
@@ -77,9 +77,9 @@ def _judge_table(model: Model, table: Labelled) -> tuple[pl.DataFrame, str]:
             rows, basis = np.flatnonzero(partition.roles != splitting.FIT), "held_out"
         else:
             fingerprint.refuse_fitted_rows(manifest.training, table.label)
-            rows, basis = np.arange(len(table.values)), "new"
-        outputs = model.graph.outputs(Rows(table.values[rows]))
-        judged = judge(manifest, model.calibration, model.policy, outputs, table.targets[rows])
+            rows, basis = np.arange(len(table)), "new"
+        outputs, truth = outputs_and_truth(model.graph, table, rows)
+        judged = judge(manifest, model.calibration, model.policy, outputs, truth)
     return judged.with_columns(row=pl.Series(rows[judged["row"].to_numpy()])), basis
 
 
@@ -112,34 +112,42 @@ def _by_group(judged: pl.DataFrame, groups: splitting.Groups) -> dict[str, pl.Da
     return {name(key): part for (key,), part in parts.partition_by("group", as_dict=True).items()}
 
 
-def _answer_table(model: Model, data: Any, options: ReadOptions) -> Predictions:
-    with open_table(data, options) as table:
-        batch = table.whole()
-    result = model.answer(FrameReader(table, model.manifest.columns, options).read(batch))
-    if not len(result):
+def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame:
+    """What `_by_row` gives for labelled rows, and whether each is deferred."""
+    parts, sites = [], model.manifest.sites
+    with open_unlabelled(data, model.manifest, options) as (table, read):
+        for batch in table.batches:
+            result = model.answer(read(batch))
+            if not len(result):
+                continue
+            if result.details:
+                row = min(result.details)
+                raise DemurError(f"{table.place(batch, row)}: {result.details[row]}")
+            columns = {"novelty": result.novelty, "defer": result.defer}
+            for name in scores.SPREADS:
+                if (spread := getattr(result, name)) is not None:
+                    spread = spread.reshape(len(result), -1, len(model.targets))
+                    columns[name] = scores.entropy(sites.judged(spread) if sites else spread).mean(
+                        (1, 2)
+                    )
+            parts.append(pl.DataFrame(columns))
+    if not parts:
         raise DemurError(f"{table.label} has no rows")
-    if result.details:
-        row = min(result.details)
-        raise DemurError(f"{table.place(batch, row)}: {result.details[row]}")
-    return result
+    return pl.concat(parts)
 
 
-def _spreads(judged: pl.DataFrame, unusual: Predictions) -> dict[str, tuple[Floats, Floats]]:
-    """For ordinary and for unusual rows: novelty, and each spread's entropy over the targets."""
-    ordinary = judged.partition_by("target")
-    spreads = {"novelty": (ordinary[0]["novelty"].to_numpy(), unusual.novelty)}
-    for name in scores.SPREADS:
-        if name in judged.columns:
-            inside = np.column_stack([part[name].to_numpy() for part in ordinary])
-            outside = getattr(unusual, name).reshape(len(unusual), -1)
-            spreads[name] = scores.entropy(inside).mean(1), scores.entropy(outside).mean(1)
-    return spreads
+def _by_row(judged: pl.DataFrame) -> pl.DataFrame:
+    """Each row's novelty, and the mean entropy of each of its spreads."""
+    spreads = [name for name in scores.SPREADS if name in judged.columns]
+    entropies = {name: scores.entropy(judged[name].to_numpy()) for name in spreads}
+    by_row = judged.with_columns(**entropies).group_by("row", maintain_order=True)
+    return by_row.agg(pl.col("novelty").first(), pl.col(spreads).mean()).drop("row")
 
 
-def _ood_figures(spreads: dict[str, tuple[Floats, Floats]], unusual: Predictions) -> dict[str, Any]:
+def _ood_figures(spreads: dict[str, tuple[Floats, Floats]], defer: np.ndarray) -> dict[str, Any]:
     return {
-        "rows": len(unusual),
-        "deferred": float(unusual.defer.mean()),
+        "rows": len(defer),
+        "deferred": float(defer.mean()),
         "auroc": {name: scores.auroc(*pair) for name, pair in spreads.items()},
         "entropy": {
             name: {"ordinary": float(np.median(inside)), "ood": float(np.median(outside))}

@@ -5,42 +5,42 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnxscript import opset20
 
 from demur import devices
-from demur.arrays import Singles
 from demur.errors import DemurError
 from demur.models.network import Network
 
 
-def export(network: Network, examples: Singles) -> onnx.ModelProto:
+def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     """`examples` are real inputs, on which the graph must agree with torch. None is stored."""
     inputs = torch.from_numpy(examples)
     with torch.no_grad():
         expected = network.eval()(inputs)
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"):
-        program = torch.onnx.export(
-            network,
-            (inputs[:3],),
-            dynamo=True,
-            input_names=["inputs"],
-            output_names=list(expected),
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            # torch's own translation adds three nodes for a guard that ONNX Runtime has anyway.
-            custom_translation_table={torch.ops.aten.softplus.default: _softplus},
-            verbose=False,
-        )
-    if program is None:
-        raise DemurError("torch could not export the network")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program: Any = torch.onnx.export(
+                network,
+                (inputs[:3],),
+                dynamo=True,
+                input_names=["inputs"],
+                output_names=list(expected),
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                # torch's own translation adds three nodes for a guard that ONNX Runtime has anyway.
+                custom_translation_table={torch.ops.aten.softplus.default: _softplus},
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        why = " ".join(str(error.__cause__ or error).split())[:300]
+        raise DemurError(f"torch cannot export this network to ONNX: {why}") from error
     model: onnx.ModelProto = program.model_proto
     graph = model.graph
-    # The exporter notes source paths and stack traces here.
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.initializer):
-        del part.metadata_props[:]
+    _strip_notes(graph)
     _match_ranks_of_constants(graph)
     del graph.value_info[:]
 
@@ -48,11 +48,26 @@ def export(network: Network, examples: Singles) -> onnx.ModelProto:
     actual = session.run(list(expected), {"inputs": examples})
     try:
         devices.check_parity(
-            list(expected), [t.numpy() for t in expected.values()], actual, "torch's"
+            examples, list(expected), [t.numpy() for t in expected.values()], actual, "torch's"
         )
     except DemurError as error:
         raise DemurError(f"the exported model is faulty, so it was not saved: {error}") from error
     return model
+
+
+def _strip_notes(graph: onnx.GraphProto) -> None:
+    """The exporter notes source paths and stack traces, in the branches of an If as well."""
+    for part in (
+        graph,
+        *graph.node,
+        *graph.input,
+        *graph.output,
+        *graph.initializer,
+        *graph.value_info,
+    ):
+        del part.metadata_props[:]
+    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
+        _strip_notes(attribute.g)
 
 
 def _softplus(values: Any) -> Any:
@@ -70,7 +85,8 @@ def _match_ranks_of_constants(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         for at, name in enumerate(node.input):
             if node.op_type in ("Add", "Sub", "Mul", "Div") and name in constants:
-                rank = ranks[node.output[0]]
+                if (rank := ranks.get(node.output[0])) is None:
+                    continue
                 node.input[at] = f"{name}_rank_{rank}"
                 values = onnx.numpy_helper.to_array(constants[name]).reshape([1] * rank)
                 reshaped[node.input[at]] = onnx.numpy_helper.from_array(values, node.input[at])

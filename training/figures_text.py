@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from demur.summary import NO_BETTER_WORDS, aligned, beats_a_constant, number, percent
+from demur.summary import NO_BETTER_WORDS, aligned, beats_a_constant, joints_line, number, percent
 
 Figures = dict[str, Any]
 Row = list[str]
@@ -26,9 +26,14 @@ LABELS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "spearman_aleatoric": ("  with aleatoric", number),
     "spearman_epistemic": ("  with epistemic", number),
 }
+SPEARMANS = {
+    "spearman_uncertainty": "Spearman: total",
+    "spearman_aleatoric": "aleatoric",
+    "spearman_epistemic": "epistemic",
+}
 BASIS = {
     "new": "rows that the model had not seen",
-    "held_out": "held-out rows of this table, each judged by a calibration made without it",
+    "held_out": "held-out rows of this data, each judged by a calibration made without it",
 }
 
 
@@ -63,6 +68,27 @@ def ood_table(figures: Figures) -> list[Row]:
     return rows
 
 
+def part_table(figures: Figures) -> list[Row]:
+    parts = figures["calibration_by_part"].items()
+    rows = [[name, number(own["before"]), number(own["after"])] for name, own in parts]
+    return [["Calibration error, alone", "Raw", "Recalibrated"], *rows]
+
+
+def joint_table(figures: Figures) -> list[Row]:
+    kinds = [name for name in SPEARMANS if name in figures["joint_mean"]]
+    rows = [["Joint", "PCK@0.2", "MPJPE", *(SPEARMANS[kind] for kind in kinds)]]
+    for name, own in [*figures["joints"].items(), ("all", figures | figures["joint_mean"])]:
+        spearmans = ("-" if own[kind] is None else f"{own[kind]:.2f}" for kind in kinds)
+        rows.append([name, percent(own["pck"]), number(own["mpjpe"]), *spearmans])
+    return rows
+
+
+def pixel_table(figures: Figures) -> list[Row]:
+    curve = figures["pixel_cut_off"]
+    rows = [[percent(point["removed"]), number(point["uncertainty"])] for point in curve]
+    return [["Most uncertain pixels removed", "RMSE"], *rows]
+
+
 def overall_lines(figures: Figures) -> list[str]:
     reasons = [f"{percent(n)} {why}" for why, n in figures["deferred_by_reason"].items() if n]
     lines = [
@@ -75,6 +101,8 @@ def overall_lines(figures: Figures) -> list[str]:
         lines.append(
             f"Accepted answers outside the tolerance: {percent(figures['risk_accepted'])}."
         )
+    if "pck" in figures:
+        lines.append(f"{joints_line(figures)}.")
     if "joint_nll" in figures:
         inside = percent(figures["ellipse_coverage"])
         lines.append(f"Joint NLL: {number(figures['joint_nll'])}. Inside the ellipse: {inside}.")
@@ -83,6 +111,9 @@ def overall_lines(figures: Figures) -> list[str]:
 
 def figures_text(figures: Figures) -> str:
     blocks = [overall_lines(figures), aligned(score_table(figures))]
+    if "calibration_by_part" in figures:
+        by_site = joint_table if "joints" in figures else pixel_table
+        blocks += [aligned(part_table(figures)), aligned(by_site(figures))]
     for target in figures["targets"]:
         own = of_target(figures, target)
         curve = [

@@ -6,10 +6,11 @@ import numpy as np
 import polars as pl
 from scipy import special, stats
 
-from demur.answering import Answerer
+from demur.answering import void_invalid
 from demur.arrays import Codes, Floats
-from demur.finish import Outputs, deviation
+from demur.finish import Finisher, Outputs
 from demur.manifest import Calibration, Manifest, Policy
+from demur.policy import Decider
 from demur.training import splitting
 from demur.training.calibration import (
     ellipse_radii,
@@ -35,20 +36,22 @@ class HeldOutRows:
 def judge(
     manifest: Manifest, calibration: Calibration, policy: Policy, outputs: Outputs, truth: Floats
 ) -> pl.DataFrame:
-    """A line for each row and target. `row` counts from 0, and `truth` is NaN where unknown."""
-    answerer = Answerer(manifest.targets, calibration, policy)
-    units, decider = answerer.finisher.units, answerer.decider
-    estimate, codes = answerer.finisher.estimate(outputs), answerer.answer(outputs).codes
+    """A line for each row, site and target. `row` counts from 0, and `truth` is NaN if unknown."""
+    finisher, decider = Finisher(manifest.targets, calibration), Decider(policy)
+    units, estimate, windows = finisher.units, finisher.estimate(outputs), outputs.windows
+    codes, _ = decider.decide(estimate)
+    void_invalid(outputs, estimate, codes)
     dof, spread, ones = np.array(calibration.dof), estimate.standard_uncertainty, np.ones(1)
     width = spread * np.sqrt((dof - 2) / dof)
-    residual, error = residuals(manifest.targets, outputs, truth), estimate.prediction - truth
-    exact, jacobian = units.standardise(truth) - outputs.location, np.log(units.slope(truth))
-    raw = [deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
+    residual = residuals(manifest.targets, outputs, truth)
+    exact = units.standardise(truth, windows) - outputs.location
+    jacobian = np.log(units.slope(truth, windows))
+    raw = [outputs.deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
     raw_spread = np.sqrt(sum(part**2 for part in raw if part is not None))
 
     crps = np.zeros_like(truth)
     for level in CRPS_LEVELS:
-        gap = truth - units.restore(outputs.location + stats.t.ppf(level, dof) * width)
+        gap = truth - units.restore(outputs.location + stats.t.ppf(level, dof) * width, windows)
         crps += 2 * gap * (level - (gap < 0)) / len(CRPS_LEVELS)
 
     by_target = {
@@ -72,18 +75,24 @@ def judge(
         "score": decider.scores(estimate).max(axis=1),
     }
     if policy.tolerance:
-        missed = (np.abs(error) > decider.allowed_error(truth)).any(axis=1)
-        by_row["missed"] = np.where(np.isnan(error).any(axis=1), np.nan, missed)
+        excess = decider.excess(estimate, truth)
+        by_row["missed"] = np.where(np.isnan(excess), np.nan, excess > 1)
+    sites, by_site = truth[0, ..., 0].size if len(truth) else 1, {}
+    if outputs.sites is not None:
+        by_site["site"] = np.tile(np.arange(sites), len(truth))
+        by_target |= {"residual": residual, "raw_aleatoric": raw[0], "raw_epistemic": raw[1]}
     total = total_covariance(outputs, calibration)
     radii = ellipse_radii(outputs, residual, calibration)
     if total is not None and radii is not None:
-        by_row["joint_nll"] = _joint_nll(exact, total, dof.mean()) + (jacobian + 0 * truth).sum(1)
+        by_site["joint_nll"] = _joint_nll(exact, total, dof.mean()) + (jacobian + 0 * truth).sum(-1)
         inside = radii <= (calibration.ellipse_quantile or np.nan)
         known = ~np.isnan(radii) & (calibration.ellipse_quantile is not None)
-        by_row["in_ellipse"] = np.where(known, inside, np.nan)
+        by_site["in_ellipse"] = np.where(known, inside, np.nan)
+    shared = {name: values.repeat(sites) for name, values in by_row.items()}
+    shared |= {name: values.ravel() for name, values in by_site.items()}
     return pl.concat(
         pl.DataFrame(
-            by_row | {name: v[:, at] for name, v in by_target.items() if v is not None}
+            shared | {name: v[..., at].ravel() for name, v in by_target.items() if v is not None}
         ).with_columns(target=pl.lit(target.name))
         for at, target in enumerate(manifest.targets)
     )
@@ -108,8 +117,8 @@ def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
 
 
 def _joint_nll(residual: Floats, total: Floats, dof: float) -> Floats:
-    dims, scatter = residual.shape[1], total * (dof - 2)
-    distance = (np.linalg.solve(scatter, residual[..., None])[..., 0] * residual).sum(axis=1)
+    dims, scatter = residual.shape[-1], total * (dof - 2)
+    distance = (np.linalg.solve(scatter, residual[..., None])[..., 0] * residual).sum(axis=-1)
     constant = special.gammaln(dof / 2) - special.gammaln((dof + dims) / 2)
     volume = np.linalg.slogdet(np.pi * scatter)[1] / 2
     return np.asarray(constant + volume + (dof + dims) / 2 * np.log1p(distance))

@@ -31,6 +31,13 @@ class ColumnOptions:
     numeric: Names = ()
     split_by: str | None = None
 
+    def refuse(self, data: str, *options: str) -> None:
+        for option in options:
+            if getattr(self, option):
+                raise DemurError(
+                    f"--{option} names a table's columns, and does not apply to {data}"
+                )
+
 
 def find_columns(asked: Names | None, present: Sequence[str], option: str) -> list[str]:
     """The table's own spelling of each name in a list, or in a string with commas."""

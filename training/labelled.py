@@ -7,20 +7,33 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
+from demur import summary
 from demur.arrays import Floats, Indices
 from demur.cells import fold
-from demur.columns import CategoryColumn, Column, DateColumn, NumberColumn, Problem
+from demur.columns import (
+    CategoryColumn,
+    Column,
+    DateColumn,
+    NumberColumn,
+    Problem,
+    Rows,
+    as_instance,
+)
 from demur.encode import LARGEST_VALUE
 from demur.errors import DemurError, listed, quoted
-from demur.manifest import Manifest
+from demur.manifest import Manifest, Target
 from demur.tables.frames import FrameReader
 from demur.tables.options import ReadOptions
 from demur.tables.source import open_table
 from demur.tables.table import Batch, Table
+from demur.targets import Units
 from demur.training import kinds
+from demur.training.provenance import table_hashes
 from demur.training.splitting import Groups
 
+INPUTS_SHOWN = 12
 Say = Callable[[str], None]
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
@@ -34,20 +47,43 @@ class Labelled:
     targets: Floats
     """[rows, targets], with NaN where a row lacks one."""
     numbers: Indices
+    grouped_by: Callable[[str, str], Groups]
+    """From a column's name, and the option that gave it."""
     groups: Groups | None = None
+    sites: None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def read(self, rows: Indices) -> tuple[Rows, Floats]:
+        return Rows(self.values[rows]), self.targets[rows]
+
+    def parts(self, rows: Indices) -> list[Indices]:
+        return [rows]
+
+    def hashes(self, encoder: Any, targets: Sequence[Target]) -> NDArray[np.uint64]:
+        return table_hashes(encoder, Units(targets), self.values, self.targets)
+
+    def case(self, row: int) -> str:
+        cells = as_instance(self.columns, self.values[row].tolist())
+        shown = [
+            f"{name} {summary.number(cell) if isinstance(cell, float) else cell or 'missing'}"
+            for name, cell in cells.items()
+        ]
+        return ", ".join(shown[:INPUTS_SHOWN]) + ", ..." * (len(shown) > INPUTS_SHOWN)
 
     @property
     def target_names(self) -> list[str]:
         return [column.name for column in self.target_columns]
 
 
-class _Loaded:
+class Loaded:
     """A whole table in memory, read strictly: any unreadable cell is an error."""
 
     def __init__(self, data: Any, options: ReadOptions, say: Say) -> None:
         with open_table(data, options) as self.table:
             self.batch = self.table.whole()
-        self.options, self.say = options, say
+        self.options, self.say, self.folder = options, say, options.image_folder(data)
         if self.batch.broken:
             row = min(self.batch.broken)
             raise DemurError(f"{self.table.place(self.batch, row)}: {self.batch.broken[row]}")
@@ -81,10 +117,10 @@ class _Loaded:
             self.say(f"Skipped {np.count_nonzero(~keep):,} rows without a target.")
         return np.asarray(keep)
 
-    def groups(self, keep: np.ndarray, name: str | None, option: str) -> Groups | None:
-        found = kinds.find_columns([name] if name else None, self.table.names, option)
-        if not found:
-            return None
+    def groups(self, keep: np.ndarray, name: str, option: str) -> Groups:
+        found = kinds.find_columns([name], self.table.names, option)
+        if len(found) != 1:
+            raise DemurError(f"{option} takes one column")
         series, markers = self.batch.frame[found[0]], self.options.markers
         column: Column = DateColumn(name=series.name.strip(), missing=markers)
         levels = None
@@ -95,12 +131,10 @@ class _Loaded:
         return Groups(column.name, self.read([column])[0][keep, 0], levels)
 
 
-def read_for_training(
-    data: Any, asked: kinds.ColumnOptions, options: ReadOptions, say: Say
-) -> Labelled:
-    loaded = _Loaded(data, options, say)
+def read_for_training(loaded: Loaded, asked: kinds.ColumnOptions) -> Labelled:
+    options, say = loaded.options, loaded.say
     table, frame, markers = loaded.table, loaded.batch.frame, options.markers
-    targets, ignored, categorical, numeric, split_by = _roles(table, asked)
+    targets, ignored, categorical, numeric, split_by = column_roles(table, asked)
     kind = {
         name: "category" if name in categorical else kinds.kind_of(frame[name], markers)
         for name in table.names
@@ -141,30 +175,29 @@ def read_for_training(
         [draft for draft in drafts[: len(targets)] if isinstance(draft, NumberColumn)],
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
-        loaded.groups(keep, asked.split_by, "--split-by"),
+        functools.partial(loaded.groups, keep),
+        loaded.groups(keep, asked.split_by, "--split-by") if asked.split_by else None,
     )
 
 
-def read_for_model(
-    data: Any, manifest: Manifest, options: ReadOptions, say: Say
-) -> tuple[Labelled, Callable[[str | None, str], Groups | None]]:
-    """The table, and a function from a column's name and the option that gave it to its groups."""
-    loaded = _Loaded(data, options, say)
+def read_for_model(loaded: Loaded, manifest: Manifest) -> Labelled:
     targets = [target.column for target in manifest.targets]
     values, _ = loaded.read([*targets, *manifest.columns])
     keep = loaded.labelled_rows(values[:, : len(targets)])
-    table = Labelled(
+    return Labelled(
         loaded.table.label,
         list(manifest.columns),
         values[keep, len(targets) :],
         targets,
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
+        functools.partial(loaded.groups, keep),
     )
-    return table, functools.partial(loaded.groups, keep)
 
 
-def _roles(table: Table, asked: kinds.ColumnOptions) -> list[list[str]]:
+def column_roles(
+    table: Table, asked: kinds.ColumnOptions, never_target: str = ""
+) -> list[list[str]]:
     """The columns that are targets, ignored, categorical, numeric and split by."""
     roles = {
         option: kinds.find_columns(getattr(asked, option), table.names, f"--{option}")
@@ -174,9 +207,9 @@ def _roles(table: Table, asked: kinds.ColumnOptions) -> list[list[str]]:
     if len(roles["split-by"]) > 1:
         raise DemurError("--split-by takes one column")
     if not roles["target"]:
-        roles["target"] = [name for name in table.names if name not in roles["ignore"]][-1:]
+        roles["target"] = [n for n in table.names if n not in (*roles["ignore"], never_target)][-1:]
         if not roles["target"]:
-            raise DemurError("--ignore leaves no column")
+            raise DemurError(f"{table.label} has no column left to predict")
     clashes = [("target", other) for other in ("ignore", "categorical", "split-by")]
     for one, other in (*clashes, ("categorical", "numeric"), ("ignore", "numeric")):
         if both := [name for name in roles[one] if name in roles[other]]:

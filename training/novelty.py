@@ -1,4 +1,4 @@
-"""Fits the novelty score to a table's encoded training rows."""
+"""Fits the novelty score to the training rows: a table's inputs, or a trunk's features."""
 
 import warnings
 
@@ -7,9 +7,9 @@ import torch
 from scipy.cluster.vq import kmeans2, vq
 
 from demur.arrays import Floats, Singles
-from demur.columns import CategoryColumn
+from demur.columns import CategoryColumn, Column, NumberColumn
 from demur.encode import Encoder
-from demur.models.novelty import Affine, TableNovelty
+from demur.models.novelty import Affine, FeatureNovelty, TableNovelty
 from demur.training.kinds import FEWEST_OF_A_LEVEL
 
 MOST_ROWS, MOST_CLUSTERS = 20_000, 64
@@ -17,6 +17,7 @@ ORDINARY_SHARE = 0.98
 # Squared distances this small count for nothing, which also hides float32 rounding.
 DISTANCE_FLOOR = 0.02
 CATEGORY_WEIGHT = 0.5
+FEATURE_RIDGE = 0.2
 
 
 def fit_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> TableNovelty:
@@ -58,6 +59,25 @@ def fit_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> 
         None if missing is None else _tensor(missing),
         None if imputation is None else _tensor(imputation),
     )
+
+
+def fit_number_novelty(inputs: Singles, seed: int) -> TableNovelty:
+    """For standardised numbers that are no table's."""
+    columns: list[Column] = [NumberColumn(name=f"{at:06}", high=1) for at in range(inputs.shape[1])]
+    return fit_novelty(inputs, Encoder(columns), np.random.default_rng(seed))
+
+
+def fit_feature_novelty(fitted: torch.Tensor, unseen: torch.Tensor) -> FeatureNovelty:
+    """The scale comes from `unseen` rows: the fitted ones lie nearer than new ones will."""
+    fitted, (rows, width) = fitted.double(), fitted.shape
+    centre, spread = fitted.mean(0), fitted.std(0)
+    spread = spread + 0.05 * spread.median() + 1e-12
+    standard = (fitted - centre) / spread
+    ridge = (FEATURE_RIDGE + 0.1 * width / rows) * torch.eye(width)
+    factor = torch.linalg.cholesky(standard.T @ standard / rows + ridge)
+    whitening = torch.linalg.inv(factor).T / spread[:, None]
+    reach = ((unseen - centre) @ whitening).norm(dim=1).quantile(ORDINARY_SHARE).clamp(min=1e-6)
+    return FeatureNovelty(centre.float(), (whitening / reach).float())
 
 
 def _ridge(rows: Floats, used: list[int]) -> float:

@@ -19,6 +19,13 @@ class MemberMuon:
         self._momenta = [(weight, torch.zeros_like(weight)) for weight in weights]
         self._weight_decay = weight_decay
 
+    def state_dict(self) -> list[Tensor]:
+        return [momentum for _, momentum in self._momenta]
+
+    def load_state_dict(self, state: list[Tensor]) -> None:
+        for momentum, saved in zip(self.state_dict(), state, strict=True):
+            momentum.copy_(saved)
+
     @torch.no_grad()
     def step(self, rate: float) -> None:
         for weight, momentum in self._momenta:
@@ -41,6 +48,10 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         polynomial = torch.baddbmm(square, square, square, beta=CUBIC, alpha=QUINTIC)
         wide = torch.baddbmm(wide, polynomial, wide, beta=LINEAR)
     return wide.mT if tall else wide
+
+
+def half_precision(device: torch.device) -> torch.dtype | None:
+    return torch.bfloat16 if _has_bfloat16(device) else None
 
 
 @functools.cache

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 from demur.cells import number_readings, settle
 from demur.errors import DemurError, listed, quoted, suggestion
+from demur.keywords import flag
 from demur.manifest import Manifest, Tolerance
 from demur.methods import METHODS
 from demur.policy import PerTarget, limits_for, per_target
+from demur.sites import Joints, Sites
 
 DEFAULT_LEVEL, DEFAULT_BUDGET, DEFAULT_RISK = 0.9, 0.1, 0.05
 DEFAULT_SAMPLES, DEFAULT_DROPOUT = 32, 0.1
@@ -31,6 +33,12 @@ class FitOptions:
     evidence: str | None = None
     power: int | None = None
     transform: str = "auto"
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    backbone: str | None = None
+    pretrained: bool = True
+    image_size: int | None = None
+    dropout_at: str | None = None
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -41,6 +49,10 @@ class FitOptions:
         _whole("width", self.width, 4, 2048)
         _whole("samples", self.samples, 2, 1024)
         _whole("power", self.power, 1, 2)
+        _whole("batch-size", self.batch_size, 2, 65_536)
+        _whole("image-size", self.image_size, 32, 2_048)
+        _between("learning-rate", self.learning_rate, 0, 1)
+        _one_of("dropout-at", self.dropout_at, (None, "stages", "head"))
         _between("minutes", self.minutes, 0, math.inf)
         _between("dropout", self.dropout, 0, 1)
         _between("lambda", self.lambda_, 0, math.inf, zero=True)
@@ -51,6 +63,7 @@ class FitOptions:
             "multivariate": [name for name, method in METHODS.items() if method.multivariate],
             "samples": sampled,
             "dropout": sampled,
+            "dropout_at": sampled,
             "lambda_": [name for name, method in METHODS.items() if method.strength],
             "evidence": ["der-amini", "der-meinert"],
             "power": ["der-meinert"],
@@ -58,9 +71,28 @@ class FitOptions:
         for option, methods in applies_to.items():
             given = getattr(self, option)
             if given is not None and given is not False and self.method not in methods:
-                raise DemurError(f"--{option.strip('_')} applies to {listed(methods)} only")
+                raise DemurError(f"{flag(option)} applies to {listed(methods)} only")
         if self.method in sampled and self.members not in (None, 1):
             raise DemurError(f"{self.method} is one network; --samples sets its number of masks")
+
+    @property
+    def masks(self) -> int | None:
+        return (self.samples or DEFAULT_SAMPLES) if METHODS[self.method].dropout else None
+
+    @property
+    def dropout_rate(self) -> float:
+        return (self.dropout or DEFAULT_DROPOUT) if self.masks else 0.0
+
+    @property
+    def seconds(self) -> float:
+        return 60 * self.minutes if self.minutes else math.inf
+
+    def refuse_image_options(self, has_trunk: bool) -> None:
+        given = [name for name in ("backbone", "image_size", "dropout_at") if getattr(self, name)]
+        given += ["no_pretrained"] * (not self.pretrained)
+        given += ["learning_rate"] * bool(self.learning_rate and not has_trunk)
+        if given:
+            raise DemurError(f"{flag(given[0])} applies to images, and this data has none")
 
 
 @dataclass(frozen=True)
@@ -90,7 +122,9 @@ class PolicyOptions:
     def limits(self, targets: Sequence[str], parts: Sequence[str]) -> dict[str, list[float | None]]:
         return limits_for(targets, parts, **self._maxima())
 
-    def tolerances(self, targets: Sequence[str]) -> list[Tolerance] | None:
+    def tolerances(
+        self, targets: Sequence[str], sites: Sites | None = None
+    ) -> list[Tolerance] | None:
         if self.tolerance is None:
             if self.risk is not None:
                 raise DemurError("--risk needs --tolerance: the error that counts as a miss")
@@ -98,7 +132,13 @@ class PolicyOptions:
         amounts = per_target(self.tolerance, targets, "--tolerance")
         if absent := [name for name, x in zip(targets, amounts, strict=True) if x is None]:
             raise DemurError(f"--tolerance needs a value for {listed(absent)} too")
-        return [_tolerance(amount) for amount in amounts]
+        tolerances = [_tolerance(amount) for amount in amounts]
+        if isinstance(sites, Joints):
+            if len(set(tolerances)) > 1:
+                raise DemurError("--tolerance for joints is one distance, for all axes together")
+            if tolerances[0].relative and not sites.in_pixels:
+                raise DemurError("--tolerance for these joints is a distance, not a percentage")
+        return tolerances
 
     def or_those_of(self, manifest: Manifest) -> Self:
         """Whatever was not given stays as the model has it."""

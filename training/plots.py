@@ -31,9 +31,12 @@ class Plot:
         axes.spines[["top", "right"]].set_visible(False)
         yield axes
         axes.legend(frameon=False)
-        image = io.BytesIO()
-        figure.savefig(image, format="png", dpi=160)
-        self.uri = "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
+        self.uri = as_uri(figure, 160)
+
+
+def as_uri(figure: Figure, dpi: int = 110) -> str:
+    figure.savefig(image := io.BytesIO(), format="png", dpi=dpi)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
 def calibration(lines: pl.DataFrame) -> str:

@@ -1,7 +1,6 @@
 """Recognises the rows that a model has already seen, from hashes alone."""
 
 import hashlib
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +11,7 @@ from demur.columns import Rows
 from demur.encode import Encoder
 from demur.errors import DemurError
 from demur.manifest import Split, Training
-from demur.model import Graph
 from demur.targets import Units
-from demur.training.labelled import Labelled
 from demur.training.splitting import FIT, Groups, Partition
 
 SAMPLED_HASHES = 4_096
@@ -24,33 +21,35 @@ ROWS_AT_ONCE = 20_000
 Hashes = NDArray[np.uint32]
 
 
-class Fingerprint:
-    """Of the values as the model sees them, rounded: not of their order or how they were saved."""
+def table_hashes(
+    encoder: Encoder, units: Units, values: Floats, targets: Floats
+) -> NDArray[np.uint64]:
+    """Of the values as the model sees them, rounded: not of how they were saved."""
+    width = encoder.width + targets.shape[1]
+    multipliers = np.frombuffer(hashlib.shake_128(b"demur").digest(8 * width), "<u8") | 1
+    parts = []
+    for start in range(0, len(values), ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        seen = encoder.encode(Rows(values[rows])).inputs, units.standardise(targets[rows])
+        steps = np.nan_to_num(np.hstack(seen), nan=np.pi).clip(-1e12, 1e12) / RESOLUTION
+        parts.append(np.rint(steps).astype(np.int64).view(np.uint64) @ multipliers)
+    return np.concatenate(parts)
 
-    def __init__(self, encoder: Encoder, units: Units, values: Floats, targets: Floats) -> None:
-        width = encoder.width + targets.shape[1]
-        multipliers = np.frombuffer(hashlib.shake_128(b"demur").digest(8 * width), "<u8") | 1
-        parts = []
-        for start in range(0, len(values), ROWS_AT_ONCE):
-            rows = slice(start, start + ROWS_AT_ONCE)
-            seen = encoder.encode(Rows(values[rows])).inputs, units.standardise(targets[rows])
-            steps = np.nan_to_num(np.hstack(seen), nan=np.pi).clip(-1e12, 1e12) / RESOLUTION
-            parts.append(np.rint(steps).astype(np.int64).view(np.uint64) @ multipliers)
-        mixed = np.concatenate(parts)
+
+class Fingerprint:
+    """Of a set of rows, whatever their order."""
+
+    def __init__(self, mixed: NDArray[np.uint64]) -> None:
         self._order = np.argsort(mixed, kind="stable")
         self.digest = hashlib.sha256(mixed[self._order].tobytes()).hexdigest()[:32]
         self.hashes: Hashes = (mixed >> 32).astype(np.uint32)
-
-    @classmethod
-    def of(cls, table: Labelled, graph: Graph) -> Self:
-        return cls(graph.encoder, Units(graph.manifest.targets), table.values, table.targets)
 
     def record(self, partition: Partition, groups: Groups | None) -> Split:
         return Split(
             digest=self.digest,
             roles=Split.pack(partition.roles[self._order]),
             folds=Split.pack(partition.folds[self._order]),
-            by=groups.name if groups else None,
+            by=(groups.name or None) if groups else None,
             backtest=groups is not None and groups.levels is None,
         )
 
@@ -78,5 +77,5 @@ class Fingerprint:
         if count and stats.binom.sf(seen - 1, count, by_chance) < 0.01:
             raise DemurError(
                 f"about {seen / count:.0%} of the rows in {label} were used to fit this model, "
-                "which would flatter it; give new rows only, or the training table unchanged"
+                "which would flatter it; give new rows only, or the training data unchanged"
             )

@@ -6,19 +6,18 @@ import polars as pl
 
 from demur import pages, summary
 from demur.arrays import Floats
-from demur.columns import as_instance
 from demur.files import PathLike
 from demur.model import Model
-from demur.training import figures_text, plots, scores
-from demur.training.labelled import Labelled
+from demur.training import figures_text, plots, scores, site_plots
+from demur.training.data.opening import Data
 
-WORST_CASES, INPUTS_SHOWN, FEW_ROWS = 10, 12, 200
+WORST_CASES, FEW_ROWS = 10, 200
 
 
 def write_report(
     path: PathLike,
     model: Model,
-    table: Labelled,
+    table: Data,
     judged: pl.DataFrame,
     figures: dict[str, Any],
     spreads: dict[str, tuple[Floats, Floats]] | None,
@@ -35,18 +34,33 @@ def write_report(
         overall=figures_text.overall_lines(figures),
         few_rows=figures["rows"] < FEW_ROWS,
         targets=[_target(name, lines, table, figures) for name, lines in by_target if len(lines)],
+        sites=_sites(model, table, judged, figures),
         score_table=figures_text.score_table(figures),
         ood_table=figures_text.ood_table(figures) if spreads else None,
         entropy_plots={name: plots.entropy(*pair) for name, pair in entropies.items()},
     )
 
 
-def _target(
-    name: str, lines: pl.DataFrame, table: Labelled, figures: dict[str, Any]
-) -> dict[str, Any]:
+def _sites(
+    model: Model, table: Data, judged: pl.DataFrame, figures: dict[str, Any]
+) -> dict[str, Any] | None:
+    if model.manifest.sites is None:
+        return None
+    curve = figures.get("pixel_cut_off")
+    return {
+        "pictures": site_plots.pictures(model, table, judged),
+        "part_table": figures_text.part_table(figures),
+        "part_plot": site_plots.part_calibration(judged, model.graph.parts),
+        "joint_table": None if curve else figures_text.joint_table(figures),
+        "pixel_plot": site_plots.pixel_cut_off(curve) if curve else None,
+    }
+
+
+def _target(name: str, lines: pl.DataFrame, table: Data, figures: dict[str, Any]) -> dict[str, Any]:
     own = figures_text.of_target(figures, name)
     errors = lines.with_columns(error=(pl.col("prediction") - pl.col("truth")).abs())
-    worst = errors.filter(pl.col("code") == 0).sort("error", descending=True).head(WORST_CASES)
+    worst = errors.filter(pl.col("code") == 0).sort("error", descending=True)
+    worst = worst.unique("row", keep="first", maintain_order=True).head(WORST_CASES)
     shares = [abs(point["deferred"] - figures["deferred"]) for point in own["cut_off"]]
     return {
         "name": name,
@@ -56,16 +70,9 @@ def _target(
         "cut_off_plot": plots.cut_off(own["cut_off"], figures["deferred"]),
         "calibration_plot": plots.calibration(lines),
         "scatter_plot": plots.predicted_against_true(lines),
-        "worst": [case | _case(table, case["row"]) for case in worst.to_dicts()],
+        "worst": [
+            case | {"number": table.numbers[case["row"]], "inputs": table.case(case["row"])}
+            for case in worst.to_dicts()
+        ],
         "group_table": figures_text.group_table(figures, name) if "by" in figures else None,
     }
-
-
-def _case(table: Labelled, row: int) -> dict[str, Any]:
-    cells = as_instance(table.columns, table.values[row].tolist())
-    shown = [
-        f"{name} {summary.number(cell) if isinstance(cell, float) else cell or 'missing'}"
-        for name, cell in cells.items()
-    ]
-    more = ", ..." if len(shown) > INPUTS_SHOWN else ""
-    return {"number": table.numbers[row], "inputs": ", ".join(shown[:INPUTS_SHOWN]) + more}

@@ -21,14 +21,14 @@ def overall(judged: pl.DataFrame) -> dict[str, Any]:
     codes = rows["code"].to_numpy()
     figures: dict[str, Any] = {
         "rows": len(rows),
-        "deferred": _mean(codes > 0),
-        "deferred_by_reason": {r: _mean(codes == code) for code, r in enumerate(REASONS) if r},
+        "deferred": mean(codes > 0),
+        "deferred_by_reason": {r: mean(codes == code) for code, r in enumerate(REASONS) if r},
     }
     if "missed" in rows.columns:
-        figures["risk_accepted"] = _mean(rows["missed"].to_numpy()[codes == 0])
+        figures["risk_accepted"] = mean(rows["missed"].to_numpy()[codes == 0])
     if "joint_nll" in rows.columns:
-        figures["joint_nll"] = _mean(rows["joint_nll"].to_numpy())
-        figures["ellipse_coverage"] = _mean(rows["in_ellipse"].to_numpy())
+        figures["joint_nll"] = mean(judged["joint_nll"].to_numpy())
+        figures["ellipse_coverage"] = mean(judged["in_ellipse"].to_numpy())
     return figures
 
 
@@ -45,28 +45,36 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
     outside = np.maximum(lower - truth, 0) + np.maximum(truth - upper, 0)
     accepted = lines["code"].to_numpy() == 0
     figures = {
-        "rmse": _rms(errors),
-        "mae": _mean(errors),
-        "nll": _mean(lines["nll"].to_numpy()),
-        "crps": _mean(lines["crps"].to_numpy()),
-        "coverage": _mean(outside == 0),
-        "coverage_accepted": _mean(outside[accepted] == 0),
-        "interval_width": _mean(upper - lower),
-        "interval_score": _mean(upper - lower + 2 / (1 - level) * outside),
-        "calibration_error_before": _mean(np.abs(observed(lines["raw_level"]) - LEVELS)),
-        "calibration_error": _mean(np.abs(observed(lines["level"]) - LEVELS)),
-        "rmse_accepted": _rms(errors[accepted]),
-        "rmse_deferred": _rms(errors[~accepted]),
-        "mae_accepted": _mean(errors[accepted]),
-        "mae_deferred": _mean(errors[~accepted]),
-        "rmse_of_constant": _rms(truth - truth.mean()) if len(truth) else None,
-        "mae_of_constant": _mean(np.abs(truth - np.median(truth))) if len(truth) else None,
+        "rmse": rms(errors),
+        "mae": mean(errors),
+        "nll": mean(lines["nll"].to_numpy()),
+        "crps": mean(lines["crps"].to_numpy()),
+        "coverage": mean(outside == 0),
+        "coverage_accepted": mean(outside[accepted] == 0),
+        "interval_width": mean(upper - lower),
+        "interval_score": mean(upper - lower + 2 / (1 - level) * outside),
+        "calibration_error_before": calibration_error(lines["raw_level"]),
+        "calibration_error": calibration_error(lines["level"]),
+        "rmse_accepted": rms(errors[accepted]),
+        "rmse_deferred": rms(errors[~accepted]),
+        "mae_accepted": mean(errors[accepted]),
+        "mae_deferred": mean(errors[~accepted]),
+        "rmse_of_constant": rms(truth - truth.mean()) if len(truth) else None,
+        "mae_of_constant": mean(np.abs(truth - np.median(truth))) if len(truth) else None,
     }
     for name in SPREADS:
         spread = lines[name].to_numpy() if name in lines.columns else errors[:0]
-        varies = len(spread) > 2 and np.ptp(spread) > 0 and np.ptp(errors) > 0
-        figures[f"spearman_{name}"] = float(stats.spearmanr(spread, errors)[0]) if varies else None
+        figures[f"spearman_{name}"] = spearman(spread, errors)
     return figures
+
+
+def spearman(spread: Floats, errors: Floats) -> float | None:
+    varies = len(spread) > 2 and np.ptp(spread) > 0 and np.ptp(errors) > 0
+    return float(stats.spearmanr(spread, errors)[0]) if varies else None
+
+
+def calibration_error(levels: pl.Series) -> float | None:
+    return mean(np.abs(observed(levels) - LEVELS))
 
 
 def observed(levels: pl.Series) -> Floats:
@@ -84,10 +92,10 @@ def cut_off(lines: pl.DataFrame) -> list[dict[str, float | None]]:
     for share in CUT_OFF_SHARES:
         kept = math.ceil((1 - share) * len(errors) - 1e-9)
         if kept:
-            point = {"deferred": share, "rmse": _rms(errors[:kept]), "mae": _mean(errors[:kept])}
+            point = {"deferred": share, "rmse": rms(errors[:kept]), "mae": mean(errors[:kept])}
             point["error_95"] = float(np.quantile(errors[:kept], 0.95))
             if "missed" in lines.columns:
-                point["risk"] = _mean(ordered["missed"].to_numpy()[:kept])
+                point["risk"] = mean(ordered["missed"].to_numpy()[:kept])
             curve.append(point)
     return curve
 
@@ -103,10 +111,10 @@ def entropy(spread: Floats) -> Floats:
     return np.log(np.maximum(spread, 1e-300) * math.sqrt(2 * math.pi * math.e))
 
 
-def _mean(values: np.ndarray) -> float | None:
+def mean(values: np.ndarray) -> float | None:
     finite = values[np.isfinite(values)]
     return float(finite.mean()) if len(finite) else None
 
 
-def _rms(values: Floats) -> float | None:
+def rms(values: Floats) -> float | None:
     return float(np.sqrt(np.square(values).mean())) if len(values) else None

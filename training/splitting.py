@@ -21,6 +21,8 @@ class Groups(NamedTuple):
     keys: Floats
     levels: tuple[str, ...] | None
     """What each key stands for, or None where the keys are dates."""
+    few: bool = False
+    """Even a handful of groups will do, as with the actors of a motion-capture set."""
 
 
 class Partition(NamedTuple):
@@ -67,14 +69,18 @@ def _split(
     fewest = rows_for_level(level) + 1, FEWEST_TUNE, fewest_fit
     by_date = groups is not None and groups.levels is None
     _require(rows, sum(fewest), "rows with a target", level)
+    few = groups is not None and groups.few and count < sum(fewest)
     if groups is not None:
-        needed = FEWEST_DATES if by_date else sum(fewest)
-        _require(count, needed, f"different values of {quoted(groups.name)}", level)
-    if by_date:
+        needed = FEWEST_DATES if by_date else 3 + min(2, fewest_fit) if few else sum(fewest)
+        what = f"values of {quoted(groups.name)}" if groups.name else "images"
+        _require(count, needed, f"different {what}", level)
+    if by_date or few:
         certify, tune = max(certify, fewest[0]), max(tune, fewest[1])
         fewest = 2, 1, min(2, fewest_fit)
 
     order = np.arange(count)[::-1] if by_date else rng.permutation(count)
+    if few and fewest_fit:
+        order = _small_ones_first(np.bincount(unit), order, certify)
     filled = np.cumsum(np.bincount(unit)[order])
     certified = np.clip(filled.searchsorted(certify) + 1, fewest[0], count - sum(fewest[1:]))
     held_out = filled.searchsorted(filled[certified - 1] + tune) + 1 if fewest_fit else count
@@ -86,6 +92,11 @@ def _split(
         trials = trials[np.unique(unit[trials], return_index=True)[1]]
     roles[trials] = TRIAL
     return Partition(roles, (place % CROSS_FIT_FOLDS * (roles >= CERTIFY)).astype(np.uint8))
+
+
+def _small_ones_first(sizes: Indices, order: Indices, wanted: int) -> Indices:
+    """Holding out a group that is larger than wanted would cost the fit much, and vary little."""
+    return order[np.argsort(sizes[order] > wanted, kind="stable")]
 
 
 def units(rows: int, groups: Groups | None) -> Indices:

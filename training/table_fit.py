@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import torch
@@ -15,17 +14,14 @@ from demur.models import heads
 from demur.models.network import Network
 from demur.models.trunks import TableTrunk
 from demur.progress import Advance
-from demur.training import splitting
-from demur.training.calibration import LEAST_DOF_PILED
-from demur.training.fit import Batch, Schedule, fit
-from demur.training.options import DEFAULT_DROPOUT, DEFAULT_SAMPLES, FitOptions
+from demur.training import assembly, ranks, splitting
+from demur.training.checkpoints import Checkpoint
+from demur.training.fit import Batch, Fit, Progress, Schedule
+from demur.training.options import FitOptions
 
 LARGEST_FOLD = 2_500
 FEWEST_STEPS = 300
 ROWS_AT_ONCE = 512
-# In standard deviations. Caps what one wrong label adds to a measure of error.
-LARGEST_ERROR = 10.0
-LEAST_DOF = 2.0
 
 
 @dataclass(frozen=True)
@@ -41,9 +37,15 @@ def size_for(rows: int, options: FitOptions) -> Size:
     width = options.width or (128 if rows > 30_000 or METHODS[options.method].dropout else 48)
     batch = min(rows, 128 if rows < 4_000 else 256 if rows < 200_000 else 512)
     steps = int(np.clip(35 * math.sqrt(rows), 2_000, 10_000))
+    if options.batch_size:
+        batch = min(rows, options.batch_size)
     if options.epochs:
         # A few epochs of a small table still need enough steps to learn anything.
-        batch = min(batch, max(8, options.epochs * rows // FEWEST_STEPS))
+        batch = (
+            batch
+            if options.batch_size
+            else min(batch, max(8, options.epochs * rows // FEWEST_STEPS))
+        )
         steps = math.ceil(options.epochs * rows / batch)
     return Size(options.members or (8 if options.method == "der" else 1), width, batch, steps)
 
@@ -62,7 +64,7 @@ class TableFit:
         size: Size,
     ) -> None:
         self.options, self.size, self.numbers = options, size, numbers
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = ranks.device()
         rng = np.random.default_rng(options.seed)
         fold = splitting.folds(unit, max(8, size.members, len(unit) // LARGEST_FOLD), rng)
         grouped = targets[:, None, :] if options.multivariate else targets[:, :, None]
@@ -72,47 +74,27 @@ class TableFit:
         self.fits = torch.from_numpy(fold != np.arange(size.members)[:, None]).to(self.device)
         left_out = rng.permutation(np.flatnonzero(fold < size.members))[: 4 * LARGEST_FOLD]
         self.left_out = torch.from_numpy(left_out).to(self.device)
-        dofs = torch.tensor([LEAST_DOF_PILED if is_piled else LEAST_DOF for is_piled in piled])
-        self._least_dof = dofs.amax(0, keepdim=True) if options.multivariate else dofs
+        self._piled = piled
 
-    def run(self, novelty: nn.Module, advance: Advance) -> tuple[Network, int]:
-        options, size, rows = self.options, self.size, len(self.inputs)
-        dropout = (options.dropout or DEFAULT_DROPOUT) if METHODS[options.method].dropout else 0
+    def run(
+        self, novelty: nn.Module, advance: Advance, checkpoint: Checkpoint | None = None
+    ) -> tuple[Network, Progress]:
+        options, size = self.options, self.size
         trunk = TableTrunk(
             self.inputs.shape[1],
             self.numbers,
             size.members,
             size.width,
-            dropout=dropout,
-            samples=options.samples or DEFAULT_SAMPLES,
+            len(self.inputs),
+            dropout=options.dropout_rate,
+            samples=options.masks or 1,
         )
-        head = self._head(heads.Shape(size.members, size.width, *self.targets.shape[1:]))
-        network = Network(trunk, head, novelty, options.method == "der").to(self.device)
-        seconds = 60 * options.minutes if options.minutes else math.inf
-        schedule = Schedule(size.steps, seconds, slack=0.5 / math.sqrt(len(self.left_out)))
-        step = fit(
-            network, self._batches(), schedule, self._error, lambda: trunk.roughness(rows), advance
-        )
+        network = assembly.assemble(trunk, novelty, size.members, size.width, self._piled, options)
+        schedule = Schedule(size.steps, options.seconds, slack=0.5 / math.sqrt(len(self.left_out)))
+        fit = Fit(network.to(self.device), schedule)
+        progress = fit.run(lambda step: self._batches(), self._error, advance, checkpoint)
         self._measure_evidence(network)
-        return network.cpu(), step
-
-    def _head(self, shape: heads.Shape) -> heads.Head:
-        options = self.options
-        strength = METHODS[options.method].strength if options.lambda_ is None else options.lambda_
-        strength, evidence = strength or 0.0, options.evidence or "amini"
-        match options.method:
-            case "der":
-                return heads.StudentHead(shape, self._least_dof)
-            case "der-amini":
-                return heads.AminiHead(shape, strength, evidence)
-            case "der-meinert":
-                return heads.MeinertHead(shape, strength, evidence, options.power or 2)
-            case "der-gaussian":
-                return heads.EvidentialGaussianHead(shape, strength)
-            case "mc-dropout":
-                return heads.PointHead(shape)
-            case _:
-                return heads.GaussianHead(shape)
+        return network.cpu(), progress
 
     def _mask(self, rows: Tensor, fitted: bool = True) -> Tensor:
         return (self.fits[:, rows] == fitted)[..., None, None] & self.known[rows]
@@ -120,9 +102,8 @@ class TableFit:
     def _batches(self) -> Iterator[Batch]:
         count, size = len(self.inputs), self.size.batch
         while True:
-            for rows in (
-                torch.randperm(count)[: count // size * size].to(self.device).view(-1, size)
-            ):
+            order = torch.randperm(count)[: count // size * size].to(self.device)
+            for rows in map(ranks.share, order.view(-1, size)):
                 yield Batch(self.inputs[rows], self.targets[rows], self._mask(rows))
 
     def _left_out(self, network: Network) -> tuple[Tensor, heads.Parameters, Tensor]:
@@ -133,7 +114,7 @@ class TableFit:
         location = parameters["gamma"]
         if len(location) != self.size.members:
             location = location.mean(0, keepdim=True)
-        errors = (location - self.targets[self.left_out]).abs().clamp(max=LARGEST_ERROR)
+        errors = (location - self.targets[self.left_out]).abs().clamp(max=assembly.LARGEST_ERROR)
         return errors, parameters, self._mask(self.left_out, fitted=False)
 
     def _error(self, network: Network) -> float:
@@ -145,16 +126,10 @@ class TableFit:
         evidence = network.evidence
         if evidence is None:
             return
-
-        def noise(parameters: heads.Parameters) -> Tensor:
-            return cast(Tensor, network.head.spreads(parameters).aleatoric)
-
-        def precisions(rows: Tensor) -> tuple[Tensor, Tensor]:
-            features = network.trunk(self.inputs[rows])
-            variance = heads.mean_variance(noise(network.head(features)) + evidence.floor)
-            return features, self._mask(rows).any(-1) / variance
-
         errors, parameters, counted = self._left_out(network)
-        evidence.learn_from_left_out(errors, noise(parameters), counted)
+        evidence.learn_from_left_out(errors, assembly.noise(network, parameters), counted)
         every_row = torch.arange(len(self.inputs), device=self.device)
-        evidence.measure(map(precisions, torch.split(every_row, ROWS_AT_ONCE)))
+        evidence.measure(
+            assembly.precisions(network, network.trunk(self.inputs[rows]), self._mask(rows))
+            for rows in torch.split(every_row, ROWS_AT_ONCE)
+        )

@@ -34,7 +34,7 @@ def fit_policy(
     backtest: bool = False,
 ) -> Outcome:
     names = [target.name for target in targets]
-    tolerance = options.tolerances(names)
+    tolerance = options.tolerances(names, outputs.sites)
     if options.kind == "thresholds":
         parts = [part for part in ("aleatoric", "epistemic") if getattr(outputs, part) is not None]
         limits = options.limits(names, parts)
@@ -52,17 +52,25 @@ def fit_policy(
     decider, estimate = Decider(policy), Finisher(targets, final).estimate(outputs)
     by_target, dof = decider.scores(estimate), np.array(tuned.dof)
     scores = np.where(estimate.novelty > MAX_NOVELTY, np.inf, by_target.max(axis=1))
-    hits = 1 - 2 * np.asarray(stats.t.sf(np.sqrt(dof / (dof - 2)) / by_target, dof))
-    errors = np.abs(estimate.prediction - truth)
-    excess = np.where(errors > 0, errors / decider.allowed_error(truth), errors).max(axis=1)
+    excess = decider.excess(estimate, truth)
     tune, trials = roles == TUNE, (roles == TRIAL) & ~np.isnan(excess)
-    attempt = certify(
-        scores[tune], 1 - hits[tune].prod(axis=1), scores[trials], excess[trials] > 1, risk
-    )
+    if outputs.sites is None:
+        hits = 1 - 2 * np.asarray(stats.t.sf(np.sqrt(dof / (dof - 2)) / by_target[tune], dof))
+        chances = 1 - hits.prod(axis=1)
+    else:
+        chances = _chances_of_a_mean(by_target[tune, 0], excess[tune])
+    attempt = certify(scores[tune], chances, scores[trials], excess[trials] > 1, risk)
     status = "uncertified" if not attempt.certified else "backtest" if backtest else "certified"
     policy = policy.model_copy(update={"threshold": attempt.threshold, "status": status})
     tried = excess[trials & (scores <= attempt.threshold)]
     return Outcome(policy, None if attempt.certified else _refusal(policy, risk, attempt, tried))
+
+
+def _chances_of_a_mean(scores: Floats, excess: Floats) -> Floats:
+    """Of missing, for the tune rows. How a mean over joints or pixels varies must be measured."""
+    ratios = np.log(excess / scores)
+    ratios = np.append(ratios[np.isfinite(ratios)], [-0.5, 0])
+    return np.asarray(stats.norm.sf(-np.log(scores), ratios.mean(), ratios.std()))
 
 
 def _by_budget(
@@ -70,12 +78,13 @@ def _by_budget(
 ) -> Policy:
     max_novelty = max(MAX_NOVELTY, 1 - max(budget / 2, 1e-6))
     estimate = Finisher(targets, calibrated.final).estimate(outputs)
-    scores, novel = estimate.standard_uncertainty.max(axis=1), estimate.novelty > max_novelty
+    policy = Policy(kind="budget", max_novelty=max_novelty, review_budget=budget)
+    scores, novel = Decider(policy).scores(estimate).max(axis=1), estimate.novelty > max_novelty
     ordinary = np.sort(scores if novel.all() else scores[~novel])[::-1]
     # A new row passes the k-th largest of n scores with chance k / (n + 1), for either reason.
     above = round(budget * (len(scores) + 1)) - int(novel.sum()) - 2
     threshold = float(ordinary[np.clip(above, 0, len(ordinary) - 1)]) * TIE_MARGIN
-    return Policy(kind="budget", max_novelty=max_novelty, threshold=threshold, review_budget=budget)
+    return policy.model_copy(update={"threshold": threshold})
 
 
 def _refusal(policy: Policy, risk: float, attempt: Attempt, excess: Floats) -> str:

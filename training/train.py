@@ -1,16 +1,15 @@
-"""From a table to a model file."""
+"""From labelled data to a model file."""
 
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
-from demur.arrays import Floats
-from demur.columns import Rows
-from demur.encode import Encoder
 from demur.environment import cpu_limit
 from demur.errors import DemurError
 from demur.files import PathLike, check_destination
@@ -19,122 +18,131 @@ from demur.manifest import Manifest, Training
 from demur.methods import METHODS
 from demur.model import Graph, Model
 from demur.progress import notice, progress_bar
-from demur.summary import column_lines
 from demur.tables.options import ReadOptions
-from demur.targets import Units
-from demur.training import describe, splitting, transform
+from demur.training import ranks, splitting
+from demur.training.assembly import Fitted, Run
 from demur.training.calibrate import calibrate_and_save
-from demur.training.example import ordinary_instance
+from demur.training.data.examples import Examples
+from demur.training.data.opening import open_for_training
+from demur.training.data.own import OwnModule
+from demur.training.example_fit import ExampleFit
 from demur.training.export import export
 from demur.training.kinds import ColumnOptions
-from demur.training.labelled import read_for_training
+from demur.training.labelled import Labelled
 from demur.training.model_file import with_manifest
-from demur.training.novelty import fit_novelty
-from demur.training.options import (
-    DEFAULT_LEVEL,
-    DEFAULT_SAMPLES,
-    FitOptions,
-    PolicyOptions,
-)
+from demur.training.options import DEFAULT_LEVEL, FitOptions, PolicyOptions
 from demur.training.provenance import Fingerprint
-from demur.training.table_fit import TableFit, size_for
+from demur.training.table_model import fit_table
 
-# The operators are small, so more threads than this only wait for each other.
-MOST_THREADS = 8
+# A table's operators are small, so more threads than this only wait for each other.
+MOST_TABLE_THREADS = 8
 
 
-def train(data: Any, out: PathLike | None = None, *, quiet: bool = False, **options: Any) -> Model:
+def train(
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    trunk: nn.Module | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Model:
     """Fits, exports and calibrates a model, and saves it to `out` if that is given.
 
-    `data` is a path, a pandas or Polars frame, a dict of columns or a list of dicts. The
-    options are those of `demur train`, with underscores; `--lambda` is `lambda_`.
+    `data` is a path, a pandas or Polars frame, a dict of columns, a list of dicts, or a torch
+    Dataset of (input, target) pairs. A copy of `trunk` turns a Dataset's inputs into features.
+    The options are those of `demur train`, with underscores; `--lambda` is `lambda_`.
     """
+    return _train(data, out, None if trunk is None else OwnModule(trunk, False), quiet, options)
+
+
+def wrap(
+    module: nn.Module,
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    quiet: bool = False,
+    **options: Any,
+) -> Model:
+    """Adds uncertainty and a policy to a trained module, and leaves its predictions as they are.
+
+    `data` is a Dataset of (input, target) pairs that the module was not trained on.
+    """
+    return _train(data, out, OwnModule(module, True), quiet, options)
+
+
+def _train(
+    data: Any, out: PathLike | None, own: OwnModule | None, quiet: bool, options: dict[str, Any]
+) -> Model:
     asked, fitting, policy, reading = sort_options(
         options, ColumnOptions, FitOptions, PolicyOptions, ReadOptions
     )
-    if out is not None:
+    first = ranks.rank() == 0
+    if out is not None and first:
         check_destination(out, data)
-    table = read_for_training(data, asked, reading, lambda text: notice(text, quiet))
-    if fitting.multivariate:
-        _check_joint_targets(table.targets)
-    certifying = policy.tolerances(table.target_names) is not None
-    policy.limits(table.target_names, METHODS[fitting.method].parts)
+    quiet = quiet or not first
+    labelled = open_for_training(data, own, asked, fitting, reading, lambda t: notice(t, quiet))
+    names = labelled.target_names
+    if fitting.multivariate and len(names) < 2:
+        raise DemurError("--multivariate needs two or more targets")
+    certifying = policy.tolerances(names, labelled.sites) is not None
+    policy.limits(names, METHODS[fitting.method].parts)
+    rng, level = np.random.default_rng(fitting.seed), policy.level or DEFAULT_LEVEL
+    partition = splitting.split_for_training(len(labelled), level, certifying, labelled.groups, rng)
 
-    rng, count = np.random.default_rng(fitting.seed), len(table.values)
-    level = policy.level or DEFAULT_LEVEL
-    partition = splitting.split_for_training(count, level, certifying, table.groups, rng)
-    fit = partition.roles == splitting.FIT
-    unit = splitting.units(count, table.groups)[fit]
-    values, truth = table.values, table.targets[fit]
-    ranks = describe.normal_ranks(table.targets, fit)
-    table.columns = columns = describe.describe_all(table.columns, values, fit, ranks)
-    notice("\n".join(column_lines(columns)), quiet)
-    candidates = [
-        transform.candidates(column, truth[:, at], fitting.transform)
-        for at, column in enumerate(table.target_columns)
-    ]
-    encoder, fitted = Encoder(columns), values[fit]
-    if not encoder.width:
-        raise DemurError(f"no column of {table.label} varies, so there is nothing to learn from")
-    inputs, numbers = encoder.encode(Rows(fitted)).inputs, len(encoder.numbers)
-    describe.hide_own_targets(inputs, encoder, fitted, ranks[fit], splitting.folds(unit, 10, rng))
+    threads = cpu_limit() if isinstance(labelled, Examples) else MOST_TABLE_THREADS
+    with ranks.joined():
+        with _repeatable(fitting.seed, threads), progress_bar("Training", quiet) as advance:
+            run = Run(
+                out, (fitting, partition.roles.tobytes()), lambda t: notice(t, quiet), advance
+            )
+            if isinstance(labelled, Examples):
+                fitted = ExampleFit(labelled, partition.roles, fitting, run).run()
+            else:
+                fitted = fit_table(labelled, partition.roles, fitting, rng, run)
+            graph = _graph(fitted, labelled, partition, fitting) if first else None
+        if graph is None:
+            return Model(ranks.from_first(b""), "model" if out is None else Path(out).stem)
+        split = graph.manifest.training.split
+        model = calibrate_and_save(graph, labelled, partition, split, policy, out, run.finish)
+        ranks.from_first(model.graph.runner.content)
+        return model
 
-    size = size_for(len(inputs), fitting)
-    with _repeatable(fitting.seed), progress_bar("Training", quiet) as advance:
-        targets = transform.choose(candidates, inputs, numbers, truth, unit, fitting.seed)
-        standard, piled = Units(targets).standardise(truth), [target.piled for target in targets]
-        job = TableFit(inputs, numbers, standard, piled, unit, fitting, size)
-        notice(f"Fitting {fitting.method} to {len(inputs):,} rows on {job.device.type}.", quiet)
-        network, steps = job.run(fit_novelty(inputs, encoder, rng), advance)
-        graph = export(network, inputs[:257])
 
-    fingerprint = Fingerprint(encoder, Units(targets), values, table.targets)
+def _graph(
+    fitted: Fitted,
+    labelled: Labelled | Examples,
+    partition: splitting.Partition,
+    options: FitOptions,
+) -> Graph:
+    fingerprint = Fingerprint(fitted.hashes)
     fitted_hashes, repeat_share = fingerprint.sample_fitted(partition.roles)
-    sampled = METHODS[fitting.method].dropout
-    members = (fitting.samples or DEFAULT_SAMPLES) if sampled else size.members
     manifest = Manifest(
-        method=fitting.method,
-        sampling="mc_dropout" if sampled else "single_pass",
-        members=members,
-        multivariate=fitting.multivariate,
-        bytes_per_instance=4 * max(members * size.width, encoder.width),
-        columns=columns,
-        targets=targets,
-        example=ordinary_instance(network, encoder, fitted, inputs),
+        method=options.method,
+        sampling="mc_dropout" if options.masks else "single_pass",
+        multivariate=options.multivariate,
         training=Training(
-            seed=fitting.seed,
-            rows=count,
-            fit_rows=len(inputs),
-            steps=steps,
-            split=fingerprint.record(partition, table.groups),
+            seed=options.seed,
+            rows=len(labelled),
+            fit_rows=int(np.count_nonzero(partition.roles == splitting.FIT)),
+            steps=fitted.progress.kept_step,
+            split=fingerprint.record(partition, labelled.groups),
             fitted_hashes=fitted_hashes,
             repeat_share=repeat_share,
         ),
+        **fitted.described,
     )
-    exported, split = Graph(with_manifest(graph, manifest), "cpu"), manifest.training.split
-    return calibrate_and_save(exported, table, partition, split, policy, out, keep_fit=True)
-
-
-def _check_joint_targets(targets: Floats) -> None:
-    width, whole = targets.shape[1], targets[~np.isnan(targets).any(axis=1)]
-    if width < 2:
-        raise DemurError("--multivariate needs two or more targets")
-    # Their covariance would be singular, and the fit would chase that and not the targets.
-    if len(whole) > 2 * width and np.ptp(whole, axis=0).all():
-        dependent = np.linalg.eigvalsh(np.corrcoef(whole.T))[0] < 1e-8
-        if dependent:
-            raise DemurError("--multivariate: one target is a sum or multiple of others; drop it")
+    return Graph(with_manifest(export(fitted.network, fitted.probe), manifest), "cpu")
 
 
 @contextlib.contextmanager
-def _repeatable(seed: int) -> Iterator[None]:
+def _repeatable(seed: int, most_threads: int) -> Iterator[None]:
     """Seeds torch, and leaves the caller's own random state and settings as they were."""
     # cuBLAS repeats exactly only with a fixed workspace.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     threads = torch.get_num_threads()
     with torch.random.fork_rng(range(min(1, torch.cuda.device_count()))), torch.enable_grad():
         torch.manual_seed(seed)
-        torch.set_num_threads(min(threads, cpu_limit(), MOST_THREADS))
+        torch.set_num_threads(min(threads, cpu_limit(), most_threads))
         try:
             yield
         finally:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from demur.scoring import score
     from demur.training.calibrate import calibrate
     from demur.training.evaluate import evaluate
-    from demur.training.train import train
+    from demur.training.train import train, wrap
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "load",
     "score",
     "train",
+    "wrap",
 ]
 
 # Imported on first use, so that serving never loads torch and --help stays quick.
@@ -34,6 +35,7 @@ _HOMES = {
     "calibrate": "demur.training.calibrate",
     "evaluate": "demur.training.evaluate",
     "train": "demur.training.train",
+    "wrap": "demur.training.train",
 }
 
 
@@ -41,5 +43,5 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'demur' has no attribute {name!r}")
     if _HOMES[name].startswith("demur.training"):
-        importlib.import_module("demur.environment").require_train_extra()
+        importlib.import_module("demur.environment").require_extra("train")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -9,7 +9,7 @@ from demur.arrays import Codes, Flags
 from demur.finish import Estimate, Finisher, Outputs
 from demur.manifest import Calibration, Policy, Target
 from demur.policy import INVALID, NOVEL, UNCERTAIN, Decider
-from demur.predictions import NUMBERS, Predictions, target_causes
+from demur.predictions import NUMBERS, Predictions, uncertain_causes
 
 # An input is named as a cause when its score is unusual, and this close to the row's highest.
 UNUSUAL, STANDS_OUT = 1.2, 0.8
@@ -28,22 +28,25 @@ class Answerer:
         self.finisher = Finisher(targets, calibration)
         self.decider = Decider(policy)
         self._targets = [target.name for target in targets]
+        self._target_shape = (len(targets),) if len(targets) > 1 else ()
         self._columns, self._judged = columns, judged
         self._certified = policy.status == "certified"
 
     def answer(self, outputs: Outputs) -> Predictions:
         estimate = self.finisher.estimate(outputs)
         codes, over = self.decider.decide(estimate)
-        details = _void_invalid(outputs, estimate, codes)
-        causes = self._causes(outputs, codes, over) if np.count_nonzero(codes) else {}
-        pick = (slice(None), 0) if len(self._targets) == 1 else ...
+        details = void_invalid(outputs, estimate, codes)
+        causes = self._causes(outputs, estimate, codes, over) if np.count_nonzero(codes) else {}
+        shape: tuple[int, ...] = (len(codes), *self._target_shape)
+        if outputs.sites is not None:
+            shape = (len(codes), *outputs.sites.shape, *self._target_shape)
         return Predictions(
             self._targets,
-            estimate.prediction[pick],
-            None if estimate.aleatoric is None else estimate.aleatoric[pick],
-            None if estimate.epistemic is None else estimate.epistemic[pick],
-            estimate.lower[pick],
-            estimate.upper[pick],
+            estimate.prediction.reshape(shape),
+            None if estimate.aleatoric is None else estimate.aleatoric.reshape(shape),
+            None if estimate.epistemic is None else estimate.epistemic.reshape(shape),
+            estimate.lower.reshape(shape),
+            estimate.upper.reshape(shape),
             estimate.novelty,
             estimate.aleatoric_covariance,
             estimate.epistemic_covariance,
@@ -51,10 +54,13 @@ class Answerer:
             causes,
             details,
             self._certified,
+            outputs.sites,
         )
 
-    def _causes(self, outputs: Outputs, codes: Codes, over: Flags) -> dict[int, list[str]]:
-        causes = target_causes(self._targets, over, codes == UNCERTAIN)
+    def _causes(
+        self, outputs: Outputs, estimate: Estimate, codes: Codes, over: Flags
+    ) -> dict[int, list[str]]:
+        causes = uncertain_causes(estimate, self._targets, over, codes == UNCERTAIN)
         (novel,) = (codes == NOVEL).nonzero()
         if len(novel) and outputs.input_novelty is not None:
             scores = outputs.input_novelty[novel]
@@ -72,10 +78,13 @@ class Answerer:
         return causes
 
 
-def _void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[int, str]:
+def void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[int, str]:
     """Leaves no number in a row that could not be read or computed, and returns why."""
     details = {row: str(problem) for row, problem in outputs.problems.items()}
-    finite = np.isfinite(estimate.prediction + estimate.uncertainty + outputs.novelty[:, None])
+    sums = estimate.prediction + estimate.uncertainty
+    finite = np.isfinite(
+        (sums if outputs.sites is None else sums.sum(1)) + outputs.novelty[:, None]
+    )
     if np.count_nonzero(finite) < finite.size:
         failed = np.flatnonzero(~finite.all(axis=1)).tolist()
         details = dict.fromkeys(failed, "the model's output is not finite") | details

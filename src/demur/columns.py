@@ -182,10 +182,12 @@ class Problem(NamedTuple):
 
 @dataclass(slots=True)
 class Rows:
-    """What every reader produces: `values` is [rows, columns], in the model's column order."""
+    """What every reader produces: [rows, columns] in the model's order, or images or tensors."""
 
-    values: Floats
+    values: np.ndarray
     problems: dict[int, Problem] = field(default_factory=dict)
+    windows: Floats | None = None
+    """[rows, 4]: the centre and the half sides of the part of each image that was taken."""
 
 
 def as_instance(

@@ -19,7 +19,8 @@ Device = Literal["auto", "cpu", "cuda"]
 Session = Any
 
 CUDA = "CUDAExecutionProvider"
-PARITY = 1e-4
+# For a table, and for the deeper networks of images and tensors, which round more.
+PARITY, DEEP_PARITY = 1e-4, 2e-3
 
 
 @functools.cache
@@ -45,25 +46,32 @@ def cuda_session(graph: bytes, cpu: Session) -> Session:
         # Without the CUDA libraries, ONNX Runtime moves to the CPU and raises nothing.
         if session.get_providers()[0] != CUDA:
             raise DemurError('its libraries did not load; in a clone, run: pip install ".[gpu]"')
-        feed = {cpu.get_inputs()[0].name: probe_inputs(cpu.get_inputs()[0].shape[1:])}
+        feed = {cpu.get_inputs()[0].name: (inputs := probe_inputs(cpu))}
         names = [output.name for output in cpu.get_outputs()]
-        check_parity(names, cpu.run(names, feed), session.run(names, feed), "the CPU's")
+        check_parity(inputs, names, cpu.run(names, feed), session.run(names, feed), "the CPU's")
     except Exception as error:
         raise DemurError(" ".join(str(error).split())[:300]) from error
     return session
 
 
-def probe_inputs(shape: Sequence[int], rows: int = 33) -> Singles:
-    return np.random.default_rng(0).uniform(-1, 1, (rows, *shape)).astype(np.float32)
+def probe_inputs(session: Session, rows: int | None = None) -> np.ndarray:
+    declared, rng = session.get_inputs()[0], np.random.default_rng(0)
+    if "uint8" in declared.type:
+        return rng.integers(0, 256, (rows or 2, *declared.shape[1:]), np.uint8)
+    return rng.uniform(-1, 1, (rows or 33, *declared.shape[1:])).astype(np.float32)
 
 
 def check_parity(
-    names: Sequence[str], expected: Sequence[Singles], actual: Sequence[Singles], whose: str
+    inputs: np.ndarray,
+    names: Sequence[str],
+    expected: Sequence[Singles],
+    actual: Sequence[Singles],
+    whose: str,
 ) -> None:
-    """Each output must match to within PARITY of its largest value, or of one standard unit."""
+    """Each output must match to within a share of its largest value, or of one standard unit."""
     for name, want, got in zip(names, expected, actual, strict=True):
         gap = np.abs(got - want).max() / max(1.0, np.abs(want).max())
-        if not gap <= PARITY:
+        if not gap <= (PARITY if inputs.ndim == 2 else DEEP_PARITY):
             raise DemurError(f"the output {name} differs from {whose} by {gap:.2g}")
 
 

@@ -24,7 +24,7 @@ CYCLES = {"hour": (1, 1 / 2, 1 / 3), "weekday": (7, 7 / 2, 7 / 3), "season": (36
 
 
 class Encoded(NamedTuple):
-    inputs: Singles
+    inputs: np.ndarray
     novel: Flags | None
     """[rows, columns]: cells that are novel by rule. None when no cell is."""
     problems: dict[int, Problem]
@@ -58,6 +58,7 @@ class Encoder:
         for at, width in widths.items():
             self.spans[at] = slice(self.width, self.width + width)
             self.width += width
+        self.shape = (self.width,)
 
     def encode(self, rows: Rows) -> Encoded:
         """Never raises for a row. Call it with NumPy's overflow warnings off."""

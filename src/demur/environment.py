@@ -6,7 +6,7 @@ import importlib.util
 
 from demur.errors import DemurError
 
-TRAIN_EXTRA = ("torch", "onnx", "onnxscript", "scipy", "matplotlib")
+EXTRAS = {"train": ("torch", "onnx", "onnxscript", "scipy", "matplotlib"), "vision": ("timm",)}
 
 
 @functools.cache
@@ -17,12 +17,12 @@ def cpu_limit() -> int:
     return int(loky.cpu_count())
 
 
-def require_train_extra() -> None:
-    for module in TRAIN_EXTRA:
+def require_extra(extra: str) -> None:
+    for module in EXTRAS[extra]:
         if importlib.util.find_spec(module) is None:
             raise DemurError(
-                f"this needs {module}, which is part of the train extra; "
-                'in a clone of demur, run: pip install ".[train]"'
+                f"this needs {module}, which is part of the {extra} extra; "
+                f'in a clone of demur, run: pip install ".[{extra}]"'
             )
 
 

@@ -64,3 +64,8 @@ def model_files(paths: Sequence[PathLike]) -> list[Path]:
             raise DemurError(f"there is no .onnx file in {path}")
         found += inside
     return found
+
+
+def listed_path(folder: Path, name: str) -> Path:
+    """A file that a table or an annotation names. Lists made on Windows have backslashes."""
+    return folder / name.strip().replace("\\", "/")

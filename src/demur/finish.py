@@ -1,23 +1,27 @@
 """The graph's outputs to calibrated estimates, in float64 and in the targets' units."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from demur.arrays import Flags, Floats, Indices, Singles
 from demur.columns import Problem
 from demur.manifest import Calibration, Target
+from demur.sites import Sites
 from demur.targets import Units
+
+_BY_SITE = ("location", "aleatoric", "epistemic")
+_BY_ROW = ("novelty", "input_novelty", "novel_cells", "windows")
 
 
 @dataclass(slots=True)
 class Outputs:
     """What the graph says, before calibration.
 
-    `location` is [rows, targets]. The variances are too, or [rows, targets, targets] for a
-    multivariate model, and None for a part that the method does not estimate.
+    `location` is [rows, targets], or [rows, sites, targets]. The variances are too, with one
+    more axis for a multivariate model, and None for a part that the method does not estimate.
     """
 
     location: Singles
@@ -27,17 +31,31 @@ class Outputs:
     input_novelty: Singles | None = None
     novel_cells: Flags | None = None
     problems: dict[int, Problem] = field(default_factory=dict)
+    sites: Sites | None = None
+    windows: Floats | None = None
+    """Where the targets are places in an image: the part of it that each row's -1 to 1 spans."""
 
     def __len__(self) -> int:
         return len(self.location)
 
     def take(self, rows: Indices) -> Self:
-        names = ("location", "novelty", "aleatoric", "epistemic", "input_novelty", "novel_cells")
-        arrays = {name: getattr(self, name) for name in names}
         problems = {new: self.problems[old] for new, old in enumerate(rows) if old in self.problems}
-        return replace(
-            self, problems=problems, **{n: a[rows] for n, a in arrays.items() if a is not None}
-        )
+        return replace(self._each(_BY_SITE + _BY_ROW, lambda a: a[rows]), problems=problems)
+
+    def at_judged_sites(self) -> Self:
+        sites = self.sites
+        return self if sites is None else self._each(_BY_SITE, lambda a: sites.judged(a).copy())
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """Of rows that had no problems."""
+        if ruled := [part.novel_cells for part in parts if part.novel_cells is not None]:
+            for part in parts:
+                if part.novel_cells is None:
+                    part.novel_cells = np.zeros((len(part), ruled[0].shape[1]), bool)
+        names = [name for name in _BY_SITE + _BY_ROW if getattr(parts[0], name) is not None]
+        arrays: Any = {n: np.concatenate([getattr(part, n) for part in parts]) for n in names}
+        return replace(parts[0], **arrays)
 
     @property
     def novel_by_rule(self) -> Flags:
@@ -45,10 +63,25 @@ class Outputs:
             return np.zeros(len(self), bool)
         return np.asarray(self.novel_cells.any(axis=1))
 
+    def deviation(self, variance: Singles | None, scale: Floats) -> Floats | None:
+        if variance is None:
+            return None
+        joint = variance.ndim > self.location.ndim
+        return np.sqrt(variance.diagonal(0, -2, -1) if joint else variance) * scale
+
+    def covariance(self, variance: Singles | None, scale: Floats) -> Floats | None:
+        if variance is None or variance.ndim == self.location.ndim:
+            return None
+        return np.asarray(variance * (scale[..., :, None] * scale[..., None, :]))
+
+    def _each(self, names: Sequence[str], change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        arrays: Any = {n: change(a) for n in names if (a := getattr(self, n)) is not None}
+        return replace(self, **arrays)
+
 
 @dataclass(slots=True)
 class Estimate:
-    """Arrays are [rows, targets], but for `novelty` and the covariances."""
+    """Arrays have the shape of the graph's location, but for `novelty` and the covariances."""
 
     prediction: Floats
     lower: Floats
@@ -60,8 +93,10 @@ class Estimate:
     standard_uncertainty: Floats
     """The same in standardised, transformed units."""
     novelty: Floats
-    aleatoric_covariance: Floats | None = None
-    epistemic_covariance: Floats | None = None
+    aleatoric_covariance: Floats | None
+    epistemic_covariance: Floats | None
+    sites: Sites | None
+    windows: Floats | None
 
 
 class Finisher:
@@ -73,12 +108,13 @@ class Finisher:
         self._ranks = np.array(calibration.novelty_ranks, np.float32)
 
     def estimate(self, outputs: Outputs) -> Estimate:
-        aleatoric = deviation(outputs.aleatoric, self._aleatoric_scale)
-        epistemic = deviation(outputs.epistemic, self._epistemic_scale)
+        aleatoric = outputs.deviation(outputs.aleatoric, self._aleatoric_scale)
+        epistemic = outputs.deviation(outputs.epistemic, self._epistemic_scale)
         parts = [part for part in (aleatoric, epistemic) if part is not None]
         total = np.hypot(*parts) if len(parts) == 2 else parts[0]
-        bounds = self.units.restore(outputs.location + self._offsets * total)
-        slope = self.units.slope(bounds[0])
+        offsets = self._offsets if outputs.sites is None else self._offsets[:, None]
+        bounds = self.units.restore(outputs.location + offsets * total, outputs.windows)
+        slope = self.units.slope(bounds[0], outputs.windows)
         novelty = self._ranks.searchsorted(outputs.novelty) / len(self._ranks)
         if outputs.novel_cells is not None:
             novelty[outputs.novel_by_rule] = 1
@@ -91,19 +127,8 @@ class Finisher:
             total * slope,
             total,
             novelty,
-            covariance(outputs.aleatoric, self._aleatoric_scale, slope),
-            covariance(outputs.epistemic, self._epistemic_scale, slope),
+            outputs.covariance(outputs.aleatoric, self._aleatoric_scale * slope),
+            outputs.covariance(outputs.epistemic, self._epistemic_scale * slope),
+            outputs.sites,
+            outputs.windows,
         )
-
-
-def deviation(variance: Singles | None, scale: Floats) -> Floats | None:
-    if variance is None:
-        return None
-    return np.sqrt(variance if variance.ndim == 2 else variance.diagonal(0, 1, 2)) * scale
-
-
-def covariance(variance: Singles | None, scale: Floats, slope: Floats) -> Floats | None:
-    if variance is None or variance.ndim == 2:
-        return None
-    scale = scale * slope
-    return np.asarray(variance * (scale[..., :, None] * scale[..., None, :]))

@@ -14,3 +14,7 @@ def sort_options(options: Mapping[str, Any], *kinds: Any) -> list[Any]:
         if name not in known:
             raise DemurError(f"no option {quoted(name)}; {suggestion(name, known)}")
     return [kind(**{k: v for k, v in options.items() if known[k] is kind}) for kind in kinds]
+
+
+def flag(keyword: str) -> str:
+    return "--" + keyword.strip("_").replace("_", "-")

@@ -11,11 +11,15 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from demur.arrays import Codes
 from demur.columns import Column, NumberColumn, Record
 from demur.errors import DemurError, quoted
+from demur.image_input import ImageInput
+from demur.sites import Sites
+from demur.tensor_input import TensorInput
 
 FORMAT = 1
 METADATA_KEY = "demur"
 
 Share = Annotated[float, Field(gt=0, lt=1)]
+Input = Annotated[ImageInput | TensorInput, Field(discriminator="kind")]
 
 
 class Transform(Record):
@@ -122,6 +126,7 @@ class HeldOut(Record):
     rows: int
     deferred: float
     targets: dict[str, dict[str, float | None]]
+    joints: dict[str, float | None] | None = None
 
 
 class Manifest(Record):
@@ -131,9 +136,13 @@ class Manifest(Record):
     members: PositiveInt = Field(description="Networks in the ensemble, or dropout masks.")
     multivariate: bool
     bytes_per_instance: PositiveInt = Field(description="Of the graph's widest layer.")
-    columns: list[Column] = Field(min_length=1)
+    columns: list[Column] = Field(default_factory=list, description="Of a table model.")
+    input: Input | None = Field(default=None, description="Of any other.")
+    sites: Sites | None = None
     targets: list[Target] = Field(min_length=1)
-    example: dict[str, float | str | None] = Field(description="A made-up, ordinary instance.")
+    example: dict[str, float | str | None] = Field(
+        default_factory=dict, description="A made-up, ordinary row."
+    )
     training: Training
     calibration: Calibration | None = None
     policy: Policy | None = None
@@ -141,6 +150,8 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _one_value_per_target(self) -> Self:
+        if bool(self.columns) == (self.input is not None):
+            raise ValueError("a model has either columns or an input")
         lists: list[list[Any] | None] = []
         if fitted := self.calibration:
             lists += [fitted.aleatoric_scale, fitted.epistemic_scale, fitted.dof, fitted.quantile]
@@ -162,6 +173,9 @@ class Manifest(Record):
             return cls.model_validate(stored)
         except (ValidationError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise DemurError("its manifest is damaged; copy or train the model again") from error
+
+    def example_instance(self) -> dict[str, Any]:
+        return self.example if self.input is None else self.input.example()
 
     def describe(self) -> dict[str, Any]:
         """The manifest for people: without row hashes and long tables of numbers."""

@@ -22,6 +22,7 @@ from demur.manifest import Manifest
 from demur.policy import Limits, PerTarget, limits_for
 from demur.predictions import Predictions
 from demur.runner import Runner
+from demur.sites import in_pixels
 
 HEAD_PREFIX = "head_"
 
@@ -33,8 +34,8 @@ class Graph:
         self.runner = Runner(content)
         self.version = hashlib.sha256(content).hexdigest()[:8]
         self.manifest = self.runner.manifest
-        self.encoder = Encoder(self.manifest.columns)
-        if self.runner.input_shape != (self.encoder.width,):
+        self.encoder = self.manifest.input or Encoder(self.manifest.columns)
+        if self.runner.input_shape != self.encoder.shape:
             raise DemurError("its manifest does not match its graph; copy or train it again")
         self.runner.move_to(device)
         self.output_names = [n for n in self.runner.outputs if not n.startswith(HEAD_PREFIX)]
@@ -45,8 +46,12 @@ class Graph:
 
     def outputs(self, rows: Rows) -> Outputs:
         inputs, novel_cells, problems = self.encoder.encode(rows)
-        arrays = zip(self.output_names, self.runner.run(inputs, self.output_names), strict=True)
-        return Outputs(**dict(arrays), novel_cells=novel_cells, problems=problems)
+        arrays = self.runner.run(inputs, self.output_names)
+        named: dict[str, Any] = dict(zip(self.output_names, arrays, strict=True))
+        outputs = Outputs(**named, novel_cells=novel_cells, problems=problems)
+        if (sites := self.manifest.sites) is not None:
+            outputs.sites, outputs.windows = sites, rows.windows if in_pixels(sites) else None
+        return outputs
 
 
 class Model:
@@ -63,9 +68,13 @@ class Model:
         self.calibration, self.policy = calibration, policy
         self.columns = [column.name for column in self.manifest.columns]
         self.targets = [target.name for target in self.manifest.targets]
-        judged = [self.columns[at] for at in self.graph.encoder.numbers] * 2
+        encoder, judged = self.graph.encoder, []
+        if isinstance(encoder, Encoder):
+            judged = [self.columns[at] for at in encoder.numbers] * 2
+            self._reader = InstanceReader(self.manifest.columns, nan_is_missing=True)
+        else:
+            self.columns = [encoder.name]
         self._answerer = Answerer(self.manifest.targets, calibration, policy, self.columns, judged)
-        self._reader = InstanceReader(self.manifest.columns, nan_is_missing=True)
 
     def __repr__(self) -> str:
         return f"<demur.Model {self.name!r} {self.version}: {self.manifest.method}, {self.device}>"
@@ -90,7 +99,8 @@ class Model:
     ) -> Predictions:
         """Answers for a dict, a list of dicts or lists, an array, or a pandas or Polars frame.
 
-        The three limits can only defer more than the model's own policy does.
+        An image is a path, a file's bytes, a Pillow image or an array, alone or in a dict with
+        a `box`. The three limits can only defer more than the model's own policy does.
         """
         if on_invalid not in ("defer", "error"):
             raise DemurError(f"on_invalid must be 'defer' or 'error', not {quoted(on_invalid)}")
@@ -117,7 +127,7 @@ class Model:
     def head(self, rows: Any) -> dict[str, Singles]:
         """The head's parameters, such as gamma, nu, alpha and beta, before calibration.
 
-        Each is [rows, members, groups, ...], in the graph's standardised units.
+        Each is [rows, members, any sites, groups, ...], in the graph's standardised units.
         """
         inputs, _, problems = self.graph.encoder.encode(self.read(rows))
         if problems:
@@ -127,7 +137,9 @@ class Model:
         return {name.removeprefix(HEAD_PREFIX): array.swapaxes(0, 1) for name, array in arrays}
 
     def read(self, rows: Any) -> Rows:
-        if _is_frame(rows) or _is_columns(rows):
+        if (own := self.manifest.input) is not None:
+            return own.rows(own.instances(as_records(rows) if is_frame(rows) else rows))
+        if is_frame(rows) or _is_columns(rows):
             from demur.tables.frames import read_frame
 
             return read_frame(rows, self.manifest.columns)
@@ -181,7 +193,14 @@ def _loading(path: PathLike) -> Iterator[None]:
         raise DemurError(f"cannot load {path}: {getattr(error, 'strerror', error)}") from error
 
 
-def _is_frame(rows: object) -> bool:
+def as_records(frame: Any) -> list[dict[str, Any]]:
+    records: list[dict[str, Any]] = (
+        frame.to_dicts() if hasattr(frame, "to_dicts") else frame.to_dict("records")
+    )
+    return records
+
+
+def is_frame(rows: object) -> bool:
     libraries = [sys.modules.get(name) for name in ("pandas", "polars")]
     return any(library and isinstance(rows, library.DataFrame) for library in libraries)
 

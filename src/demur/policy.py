@@ -11,6 +11,7 @@ from demur.arrays import Codes, Flags, Floats
 from demur.cells import fold
 from demur.errors import DemurError, quoted, suggestion
 from demur.finish import Estimate
+from demur.image_input import BOX_MARGIN
 from demur.manifest import Policy
 
 REASONS = (None, "uncertain", "novel", "invalid")
@@ -28,19 +29,35 @@ class Decider:
         self._amounts = np.array([tolerance.amount for tolerance in policy.tolerance or []])
         self._relative = np.array([tolerance.relative for tolerance in policy.tolerance or []])
 
-    def allowed_error(self, values: Floats) -> Floats:
-        return np.where(self._relative, np.abs(values) * self._amounts, self._amounts)
+    def allowed_error(self, values: Floats, windows: Floats | None = None) -> Floats:
+        """A relative tolerance is a share of the value, or of the longer side of a person's box."""
+        sizes = np.abs(values) if windows is None else windows[:, None, 2:3] * (2 / BOX_MARGIN)
+        return np.where(self._relative, sizes * self._amounts, self._amounts)
 
     def scores(self, estimate: Estimate) -> Floats:
-        """[rows, targets]: total uncertainty, relative to the tolerance or the target's spread."""
-        if self._policy.tolerance is None:
-            return estimate.standard_uncertainty
-        return estimate.uncertainty * self._weights / self.allowed_error(estimate.prediction)
+        """Total uncertainty, relative to the tolerance or the target's spread.
+
+        It is [rows, targets], or [rows, 1] for the mean over joints or pixels.
+        """
+        scores, sites = estimate.standard_uncertainty, estimate.sites
+        if self._policy.tolerance is not None:
+            allowed = self.allowed_error(estimate.prediction, estimate.windows)
+            scores = estimate.uncertainty * self._weights / allowed
+        return scores if sites is None else np.asarray(sites.size(sites.judged(scores)).mean(1))
+
+    def excess(self, estimate: Estimate, truth: Floats) -> Floats:
+        """[rows]: the error over the tolerance, so above 1 is a miss. NaN without labels."""
+        errors, sites = np.abs(estimate.prediction - truth), estimate.sites
+        excess = np.where(errors > 0, errors / self.allowed_error(truth, estimate.windows), errors)
+        if sites is not None:
+            sizes = sites.size(excess)
+            excess = np.nansum(sizes, axis=1) / np.sum(~np.isnan(sizes), axis=1)
+        return np.asarray(excess.max(axis=1))
 
     def decide(self, estimate: Estimate) -> tuple[Codes, Flags]:
         """A code from REASONS for each row, and which targets were too uncertain."""
         if self._policy.threshold is None:
-            over = exceeded(estimate, self._policy.limits)
+            over = exceeded(estimate, self._policy.limits, estimate.prediction.shape[-1])
         else:
             over = self.scores(estimate) > self._policy.threshold
         codes = np.logical_or.reduce(over, axis=1).view(np.uint8)
@@ -48,11 +65,17 @@ class Decider:
         return codes, over
 
 
-def exceeded(spreads: Any, limits: Limits) -> Flags:
-    """[rows, targets]: which of an estimate's or a result's spreads pass their limits."""
-    over = np.zeros(spreads.prediction.shape, bool)
-    for part, largest in limits.items():
-        over |= getattr(spreads, part) > np.array(largest, float)
+def exceeded(spreads: Any, limits: Limits, targets: int) -> Flags:
+    """[rows, targets]: which of an estimate's or a result's spreads pass their limits.
+
+    Over joints or pixels, a limit applies to the mean.
+    """
+    rows, sites = len(spreads.prediction), spreads.sites
+    over = np.zeros((rows, targets), bool)
+    for part, largest in limits.items() if rows else ():
+        values = getattr(spreads, part).reshape(rows, -1, targets)
+        values = values[:, 0] if sites is None else sites.judged(values).mean(axis=1)
+        over |= values > np.array(largest, float)
     return over
 
 

@@ -12,17 +12,19 @@ from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats
 from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
+from demur.sites import Sites
 
 PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
 COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")
 NUMBERS = (*PER_TARGET, "novelty", *COVARIANCES)
 _REASONS = np.array(REASONS, object)
 
-Value = float | list[float] | None
+Value = float | list[Any] | None
+Covariance = list[Any] | None
 
 
 class Answer(msgspec.Struct, omit_defaults=True, gc=False):
-    """One instance's answer. With several targets, the first five are lists."""
+    """One instance's answer. The first five are numbers, lists by target, [joint][axis] or maps."""
 
     prediction: Value
     aleatoric: Value
@@ -34,13 +36,13 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     reason: str | None
     cause: list[str] | None = None
     detail: str | None = None
-    aleatoric_covariance: list[list[float]] | None = None
-    epistemic_covariance: list[list[float]] | None = None
+    aleatoric_covariance: Covariance = None
+    epistemic_covariance: Covariance = None
 
 
 @dataclass
 class Predictions:
-    """Each field is an array with a row per instance, and a column per target if there are several.
+    """Each field is an array with a row per instance, and then any targets, joints or pixels.
 
     A part that the method does not estimate is None. An invalid row's numbers are NaN.
     """
@@ -60,6 +62,7 @@ class Predictions:
     details: dict[int, str]
     certified: bool
     """The model's certificate covers these decisions."""
+    sites: Sites | None = None
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -108,9 +111,9 @@ class Predictions:
         """Also defers what passes the limits. That voids the certificate: risk is not monotone."""
         if not limits:
             return self
-        over = exceeded(self, limits).reshape(len(self), len(self.targets))
+        over = exceeded(self, limits, len(self.targets))
         newly = over.any(axis=1) & (self.codes == ACCEPTED)
-        causes = self.causes | target_causes(self.targets, over, newly)
+        causes = self.causes | uncertain_causes(self, self.targets, over, newly)
         codes = np.where(newly, UNCERTAIN, self.codes).astype(np.uint8)
         return replace(self, codes=codes, causes=causes, certified=False)
 
@@ -151,8 +154,13 @@ class Predictions:
         return values
 
 
-def target_causes(targets: Sequence[str], over: Flags, rows: Flags) -> dict[int, list[str]]:
-    """With several targets: which of them are too uncertain in each of the flagged rows."""
+def uncertain_causes(
+    spreads: Any, targets: Sequence[str], over: Flags, rows: Flags
+) -> dict[int, list[str]]:
+    """Which of several targets, or of the joints, are too uncertain in each flagged row."""
+    if (sites := spreads.sites) is not None:
+        found = {row: sites.causes(spreads.uncertainty[row]) for row in rows.nonzero()[0].tolist()}
+        return {row: names for row, names in found.items() if names}
     if len(targets) == 1:
         return {}
     return {

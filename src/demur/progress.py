@@ -18,11 +18,11 @@ def notice(text: str, quiet: bool) -> None:
 def progress_bar(title: str, quiet: bool) -> Iterator[Advance]:
     """Yields a function that takes the share done."""
     if quiet or not sys.stderr.isatty():
-        last = time.monotonic()
+        started = last = time.monotonic()
 
         def log(done: float) -> None:
             nonlocal last
-            if time.monotonic() - last > LOG_SECONDS:
+            if time.monotonic() - last > max(LOG_SECONDS, (last - started) / 10):
                 last = time.monotonic()
                 notice(f"{title}: {done:.0%}", quiet)
 

@@ -1,10 +1,8 @@
 """Runs a model file's graph, in slices that fit the cache and spread over the cores."""
 
-import functools
 import math
 import typing
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -13,6 +11,7 @@ from demur.arrays import Singles
 from demur.environment import cpu_limit
 from demur.errors import DemurError, quoted
 from demur.manifest import METADATA_KEY, Manifest
+from demur.threads import in_parallel
 
 SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
 
@@ -57,21 +56,25 @@ class Runner:
     def slice_rows(self) -> int:
         return max(1, SLICE_BYTES[self.device] // self.manifest.bytes_per_instance)
 
-    def run(self, inputs: Singles, names: Sequence[str]) -> list[Singles]:
+    def probe(self, rows: int) -> np.ndarray:
+        """Random inputs that the graph takes."""
+        return devices.probe_inputs(self._session, rows)
+
+    def run(self, inputs: np.ndarray, names: Sequence[str]) -> list[Singles]:
         rows, step = len(inputs), self.slice_rows
         if not rows:
-            filler = self._run(np.zeros((1, *self.input_shape), np.float32), names)
+            filler = self._run(self.probe(1), names)
             return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
         if rows <= step:
             return self._run(inputs, names)
 
-        def run_part(part: Singles) -> list[list[Singles]]:
+        def run_part(part: np.ndarray) -> list[list[Singles]]:
             even = math.ceil(len(part) / math.ceil(len(part) / step))
             return [self._run(part[at : at + even], names) for at in range(0, len(part), even)]
 
         threads = min(cpu_limit(), math.ceil(rows / step))
         if threads > 1 and self.device == "cpu":
-            parts = _pool().map(run_part, np.array_split(inputs, threads))
+            parts = in_parallel(run_part, np.array_split(inputs, threads))
             slices = [outputs for part in parts for outputs in part]
         else:
             slices = run_part(inputs)
@@ -80,11 +83,6 @@ class Runner:
             for name, pieces in zip(names, zip(*slices, strict=True), strict=True)
         ]
 
-    def _run(self, inputs: Singles, names: Sequence[str]) -> list[Singles]:
+    def _run(self, inputs: np.ndarray, names: Sequence[str]) -> list[Singles]:
         outputs: list[Singles] = self._session.run(names, {self._input: inputs})
         return outputs
-
-
-@functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cpu_limit(), thread_name_prefix="demur-slice")

@@ -3,11 +3,9 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -22,14 +20,12 @@ from demur.model import Model, load
 from demur.policy import REASONS, PerTarget
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
 from demur.progress import progress_bar
-from demur.tables.frames import FrameReader
+from demur.sites import Joints
 from demur.tables.options import ReadOptions
-from demur.tables.source import open_table
 from demur.tables.table import Batch
 from demur.tables.writing import format_of, open_writer
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from demur.threads import ahead
+from demur.unlabelled import open_unlabelled
 
 
 @dataclass
@@ -71,12 +67,11 @@ def score(
         return item[0], loaded.answer(item[1]).tightened(limits)
 
     with contextlib.ExitStack() as stack:
-        table = stack.enter_context(open_table(data, options))
-        reader = FrameReader(table, loaded.manifest.columns, options)
+        table, read = stack.enter_context(open_unlabelled(data, loaded.manifest, options))
         _refuse_clashes(table.names, _answer_columns(loaded.predict([]), prefix), table.label)
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
         advance = stack.enter_context(progress_bar("Scoring", quiet))
-        for batch, result in _ahead(answer, ((b, reader.read(b)) for b in table.batches)):
+        for batch, result in ahead(answer, ((b, read(b)) for b in table.batches)):
             frame = batch.frame.hstack(_answer_columns(result, prefix))
             parts = (
                 [frame] if deferred is None else map(frame.filter, (~result.defer, result.defer))
@@ -93,30 +88,25 @@ def score(
     return summary
 
 
-def _ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, with the model kept busy on other threads while this one reads and writes."""
-    with ThreadPoolExecutor(2) as pool:
-        pending: collections.deque[Future[Result]] = collections.deque()
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > 2:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
 def _answer_columns(result: Predictions, prefix: str) -> list[pl.Series]:
-    targets = result.targets
+    targets, sites = result.targets, result.sites
+    joints = [f"{name}_" for name in sites.names] if isinstance(sites, Joints) else [""]
     numbers: dict[str, Any] = {}
-    for at, target in enumerate(targets):
-        for name in PER_TARGET:
-            values = getattr(result, name)
-            values = np.full(result.prediction.shape, np.nan) if values is None else values
-            several = len(targets) > 1
-            numbers[f"{target}_{name}" if several else name] = values[:, at] if several else values
-    for name in COVARIANCES:
-        if (matrices := getattr(result, name)) is not None:
-            for one, other in itertools.combinations(range(len(targets)), 2):
-                numbers[f"{targets[one]}_{targets[other]}_{name}"] = matrices[:, one, other]
+    for site, joint in enumerate(joints):
+        place = (slice(None), site) if joint else (slice(None),)
+        for at, target in enumerate(targets):
+            for name in PER_TARGET:
+                values = getattr(result, name)
+                values = np.full(result.prediction.shape, np.nan) if values is None else values
+                several = len(targets) > 1
+                numbers[f"{joint}{target}_{name}" if several else name] = (
+                    values[*place, at] if several else values
+                )
+        for name in COVARIANCES:
+            if (matrices := getattr(result, name)) is not None:
+                for one, other in itertools.combinations(range(len(targets)), 2):
+                    pair = f"{joint}{targets[one]}_{targets[other]}"
+                    numbers[f"{pair}_{name}"] = matrices[*place, one, other]
     numbers["novelty"] = result.novelty
     causes = result.cause_texts()
     cause = pl.repeat(None, len(result), dtype=pl.String, eager=True).alias("cause")

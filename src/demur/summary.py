@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from demur.cells import date_text
 from demur.columns import CategoryColumn, Column, DateColumn, NumberColumn
-from demur.manifest import Manifest
+from demur.manifest import Input, Manifest
 from demur.methods import METHODS
+from demur.sites import Joints, Pixels
 
 # An error this close to a constant's is no gain worth having.
 NO_BETTER = 0.97
@@ -40,6 +41,16 @@ def column_lines(columns: Sequence[Column]) -> list[str]:
     ]
 
 
+def input_line(own: Input) -> str:
+    return f"  {own.name}  {own.words()}"
+
+
+def input_lines(manifest: Manifest) -> list[str]:
+    return (
+        column_lines(manifest.columns) if manifest.input is None else [input_line(manifest.input)]
+    )
+
+
 def method_line(manifest: Manifest) -> str:
     passes = (
         f"{manifest.members} dropout masks" if manifest.sampling == "mc_dropout" else "one pass"
@@ -49,7 +60,12 @@ def method_line(manifest: Manifest) -> str:
         for t in manifest.targets
     ]
     how = METHODS[manifest.method].summary if manifest.method in METHODS else "unknown method"
-    return f"Predicts {', '.join(targets)} with {manifest.method}: {how}, {passes}."
+    what, sites = ", ".join(targets), manifest.sites
+    if isinstance(sites, Joints):
+        what += f" of {sites.count} joints" + ", in pixels," * sites.in_pixels
+    elif isinstance(sites, Pixels):
+        what += f" on a map of {sites.width} x {sites.height}"
+    return f"Predicts {what} with {manifest.method}: {how}, {passes}."
 
 
 def policy_line(manifest: Manifest) -> str:
@@ -73,6 +89,11 @@ def policy_line(manifest: Manifest) -> str:
         return f"{novel} when {' or '.join(limits)}."
     tolerances = zip(names, policy.tolerance or [], strict=True)
     misses = " or ".join(f"{tolerance} in {name}" for name, tolerance in tolerances)
+    if isinstance(manifest.sites, Joints) and policy.tolerance:
+        of_box = " of the person's box" * policy.tolerance[0].relative
+        misses = f"{policy.tolerance[0]}{of_box}, on average over the joints"
+    elif manifest.sites is not None:
+        misses += ", on average over the pixels"
     promise = f"at most {percent(policy.risk)} of the accepted answers"
     if policy.status == "backtest":
         return (
@@ -106,11 +127,17 @@ def beats_a_constant(scores: Mapping[str, float | None]) -> bool:
     return any(own is None or not best or own < NO_BETTER * best for own, best in pairs)
 
 
+def joints_line(scores: Mapping[str, float | None]) -> str:
+    return f"PCK@0.2 {percent(scores['pck'])}, MPJPE {number(scores['mpjpe'])}"
+
+
 def held_out_lines(manifest: Manifest) -> list[str]:
     held, calibration = manifest.held_out, manifest.calibration
     if held is None or calibration is None:
         return []
     lines = [f"On {held.rows:,} held-out rows, {percent(held.deferred)} were deferred."]
+    if held.joints:
+        lines.append(f"  {joints_line(held.joints)}")
     for name, scores in held.targets.items():
         lines += score_lines(name, scores, calibration.level)
     return lines

@@ -9,7 +9,10 @@ from demur.manifest import Target, Transform
 
 
 class Units:
-    """Arrays have the targets on their last axis."""
+    """Arrays have the targets on their last axis.
+
+    With `windows`, they are [rows, joints, axes] in pixels, and a unit is half a window's side.
+    """
 
     def __init__(self, targets: Sequence[Target]) -> None:
         self.center = np.array([target.center for target in targets])
@@ -20,15 +23,18 @@ class Units:
         self._capped = any(target.cap is not None for target in targets)
         self._curves = [(at, Curve(t.transform)) for at, t in enumerate(targets) if t.transform]
 
-    def standardise(self, values: Floats) -> Floats:
+    def standardise(self, values: Floats, windows: Floats | None = None) -> Floats:
         values = values.copy()
+        if windows is not None:
+            values[..., :2] -= windows[:, None, :2]
+            values /= windows[:, None, 2:3]
         for at, curve in self._curves:
             values[..., at] = curve.apply(values[..., at])
         values -= self.center
         values /= self.scale
         return values
 
-    def restore(self, standard: Floats) -> Floats:
+    def restore(self, standard: Floats, windows: Floats | None = None) -> Floats:
         values: Floats = standard * self.scale
         values += self.center
         for at, curve in self._curves:
@@ -37,10 +43,15 @@ class Units:
             np.maximum(values, self.floor, out=values)
         if self._capped:
             np.minimum(values, self.cap, out=values)
+        if windows is not None:
+            values *= windows[:, None, 2:3]
+            values[..., :2] += windows[:, None, :2]
         return values
 
-    def slope(self, values: Floats) -> Floats:
+    def slope(self, values: Floats, windows: Floats | None = None) -> Floats:
         """The targets' units per standard unit, at these values."""
+        if windows is not None:
+            return np.asarray(self.scale * windows[:, None, 2:3])
         if not self._curves:
             return self.scale
         slope = np.ones_like(values)

@@ -70,9 +70,11 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
 @pytest.mark.parametrize("gap", [1e-3, np.nan])
 def test_outputs_that_disagree_fail_the_parity_check(gap):
     expected = [np.ones((3, 1), np.float32)]
-    devices.check_parity(["location"], expected, [expected[0] + 1e-6], "the CPU's")
+    devices.check_parity(np.ones((1, 1)), ["location"], expected, [expected[0] + 1e-6], "the CPU's")
     with pytest.raises(demur.DemurError, match="location differs"):
-        devices.check_parity(["location"], expected, [expected[0] + gap], "the CPU's")
+        devices.check_parity(
+            np.ones((1, 1)), ["location"], expected, [expected[0] + gap], "the CPU's"
+        )
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

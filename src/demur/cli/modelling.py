@@ -30,7 +30,7 @@ def columns(name: str, meaning: str) -> options.Decorator:
 @click.option("--transform", type=click.Choice(["auto", "none", "sqrt", "log"]), help="Of targets.")
 @click.option("--seed", type=int, default=0, show_default=True)
 @click.option("--epochs", type=int, help="Passes over the data.  [default: by its size]")
-@click.option("--minutes", type=float, help="Shorten the fit to at most this long.")
+@click.option("--minutes", type=float, help="A budget for the fit.")
 @click.option("--members", type=int, help="Networks in the ensemble.")
 @click.option("--width", type=int, help="Units in each hidden layer.  [default: by size]")
 @click.option("--samples", type=int, help="MC-dropout masks.  [default: 32]")
@@ -38,11 +38,25 @@ def columns(name: str, meaning: str) -> options.Decorator:
 @click.option("--lambda", "lambda_", type=float, help="Weight of the evidence regulariser.")
 @click.option("--evidence", type=click.Choice(["amini", "meinert"]), help="Total evidence's form.")
 @click.option("--power", type=int, help="Of der-meinert's residual: 1 or 2.  [default: 2]")
+@click.option("--batch-size", type=int, help="Rows in one step, over all processes.")
+@click.option("--backbone", help="For images: a timm model, or a folder with one.")
+@click.option("--pretrained/--no-pretrained", default=True, help="Download its weights.")
+@click.option("--learning-rate", type=float, help="Of the backbone.  [default: 0.0006]")
+@click.option("--image-size", type=int, help="The longer side.  [default: the data's, to 256]")
+@click.option("--dropout-at", type=click.Choice(["stages", "head"]), help="[default: stages]")
 @options.reading
 @options.quiet
 def train(data: str, out: str, **chosen: Any) -> None:
-    """Fit a model to a table, calibrate it, and write one ONNX file."""
-    _print_saved(demur.train(data, out, **options.given(chosen)), out)
+    """Fit a model, calibrate it, and write one ONNX file.
+
+    DATA is a table, which may list images, a COCO keypoints file, or 3D poses in an .npz file.
+    After an interrupt, the same command resumes.
+    """
+    model = demur.train(data, out, **options.given(chosen))
+    from demur.training import ranks
+
+    if ranks.rank() == 0:
+        _print_saved(model, out)
 
 
 @click.command()
@@ -87,7 +101,7 @@ def inspect(model: str, as_json: bool) -> None:
     lines = [
         f"{name}, version {graph.version}, fitted to {manifest.training.fit_rows:,} rows",
         summary.method_line(manifest),
-        *summary.column_lines(manifest.columns),
+        *summary.input_lines(manifest),
         summary.policy_line(manifest),
         *summary.held_out_lines(manifest),
     ]

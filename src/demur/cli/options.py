@@ -61,6 +61,7 @@ reading = together(
     click.option("--delimiter", help="The character between cells, or `tab`."),
     click.option("--encoding", help="The text encoding, such as cp1250."),
     click.option("--sheet", help="The sheet of a workbook."),
+    click.option("--images", metavar="FOLDER", help="Where the images that DATA names are."),
 )
 limits = together(
     *(

@@ -16,7 +16,7 @@ from demur.progress import progress_bar
 from demur.remote import ask
 
 WARM_UP_SHARE = 0.1
-RATE_CONNECTIONS = 256
+RATE_CONNECTIONS, FEW_IMAGES = 256, 4
 _ROUTE = re.compile(r"(.*?)(?:/v1/models(?:/([^/]+?)(?::predict)?)?|/predict)?/*$", re.DOTALL)
 
 
@@ -32,7 +32,7 @@ def run(
     quiet: bool = False,
     **reading: Any,
 ) -> list[Measurement]:
-    batch_sizes = batch_sizes or ((1,) if rate else (1, 32, 1_000))
+    asked_sizes, batch_sizes = batch_sizes, batch_sizes or ((1,) if rate else (1, 32, 1_000))
     concurrency = concurrency or ((RATE_CONNECTIONS,) if rate else (1, 64))
     urls = [target for target in targets if target.startswith(("http://", "https://"))]
     if urls and len(targets) > 1:
@@ -44,21 +44,26 @@ def run(
         )
         advance = stack.enter_context(progress_bar("Measuring", quiet))
         measured: list[Measurement] = []
-        for manifest in manifests:
+        for before, manifest in enumerate(manifests):
             url = f"{base}/v1/models/{quote(manifest['name'])}:predict"
             instances = (
                 workload.from_table(manifest, data, **reading)
                 if data
                 else workload.made_up(manifest)
             )
-            for size, connections in itertools.product(batch_sizes, concurrency):
+            usual = max(batch_sizes) if manifest["input"] is None else FEW_IMAGES
+            sizes = asked_sizes or {
+                min(size, manifest["max_instances"], usual) for size in batch_sizes
+            }
+            plan = list(itertools.product(sorted(sizes), concurrency))
+            for done, (size, connections) in enumerate(plan, 1):
                 bodies = workload.bodies(instances, size)
                 # A request that the server refuses would be timed to no purpose.
                 ask(url, bodies[0])
                 generate(url, bodies, 1, min(1.0, WARM_UP_SHARE * seconds), rate)
                 load = generate(url, bodies, connections, seconds, rate)
                 measured.append(measurement(manifest, size, connections, rate, load))
-                advance(len(measured) / (len(manifests) * len(batch_sizes) * len(concurrency)))
+                advance((before + done / len(plan)) / len(manifests))
     return measured
 
 

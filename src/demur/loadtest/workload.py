@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from demur.columns import Column, as_instance
 from demur.errors import DemurError
+from demur.manifest import Input
 
 Instance = dict[str, Any]
 MOST_INSTANCES, MOST_BODIES = 4_000, 256
@@ -19,6 +20,8 @@ JITTER = 0.02
 
 def made_up(manifest: dict[str, Any]) -> list[Instance]:
     rng, example = random.Random(0), manifest["example"]
+    if manifest["input"] is not None:
+        return [example]
 
     def cell(column: dict[str, Any]) -> Any:
         value = example[column["name"]]
@@ -35,9 +38,14 @@ def from_table(manifest: dict[str, Any], data: str, **reading: Any) -> list[Inst
     from demur.tables.frames import FrameReader
     from demur.tables.options import ReadOptions
     from demur.tables.source import open_table
+    from demur.unlabelled import open_instances
 
     columns = TypeAdapter(list[Column]).validate_python(manifest["columns"])
     options = ReadOptions(**reading)
+    if manifest["input"] is not None:
+        own: Input = TypeAdapter(Input).validate_python(manifest["input"])
+        with open_instances(data, own, options, manifest["bytes_per_instance"]) as (table, read):
+            return [own.to_json(instance) for instance in read(next(table.batches))[:MOST_BODIES]]
     with open_table(data, options) as table:
         batch = next(table.batches)
         rows = FrameReader(table, columns, options).read(batch)

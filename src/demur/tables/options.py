@@ -1,11 +1,14 @@
 """The options that settle what a file leaves ambiguous."""
 
 import codecs
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from demur.cells import DATE_ORDERS, DateOrder, DecimalMark
 from demur.errors import DemurError, quoted
+from demur.files import PathLike
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class ReadOptions:
     delimiter: str | None = None
     encoding: str | None = None
     sheet: str | None = None
+    images: PathLike | None = None
+    """The folder that images' names start from, if not the file's own."""
 
     def __post_init__(self) -> None:
         if self.decimal not in (None, ".", ","):
@@ -37,6 +42,11 @@ class ReadOptions:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise DemurError(f"--encoding {quoted(self.encoding)} is not known") from None
+
+    def image_folder(self, data: object) -> Path:
+        if self.images is not None:
+            return Path(self.images)
+        return Path(data).parent if isinstance(data, str | os.PathLike) else Path()
 
     @property
     def markers(self) -> tuple[str, ...]:

@@ -1,0 +1,26 @@
+"""How much one request may ask of a model. This bounds its time and memory."""
+
+from demur.manifest import Manifest
+from demur.service.jobs import Refusal
+
+MOST_BYTES_OF_WORK = 256 << 20
+# Of each field in a reply, which bounds the reply to a depth model.
+MOST_NUMBERS = 500_000
+# The runner takes large instances one at a time, so a few are always allowed.
+FEWEST_INSTANCES = 8
+
+
+def most_instances(manifest: Manifest) -> int:
+    most = max(FEWEST_INSTANCES, MOST_BYTES_OF_WORK // manifest.bytes_per_instance)
+    return (
+        most if manifest.sites is None else min(most, max(1, MOST_NUMBERS // manifest.sites.count))
+    )
+
+
+def check_count(count: int, most: int) -> None:
+    if not count:
+        raise Refusal(422, "the request has no instances; send at least one")
+    if count > most:
+        raise Refusal(
+            413, f"{count:,} instances, and this model takes {most:,}; send them in parts"
+        )

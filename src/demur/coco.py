@@ -1,0 +1,173 @@
+"""Reads a COCO keypoints file: one row for each annotated person."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from demur.arrays import Floats
+from demur.errors import DemurError, listed, quoted
+from demur.files import listed_path
+from demur.image_input import Box, read_box
+
+Id = int | str
+SOLID_KEYS = "keypoints_3d", "joints_3d", "keypoints3d"
+
+
+class _Category(msgspec.Struct):
+    id: Id = 1
+    name: str = ""
+    keypoints: tuple[str, ...] = ()
+    skeleton: tuple[tuple[int, int], ...] = ()
+
+
+class _File(msgspec.Struct):
+    images: list[dict[str, Any]]
+    annotations: list[dict[str, Any]]
+    categories: list[_Category]
+
+
+@dataclass
+class People:
+    label: str
+    names: tuple[str, ...]
+    skeleton: tuple[tuple[int, int], ...]
+    records: list[dict[str, Any]]
+    """Each annotation, over its image's own fields."""
+    numbers: list[int]
+    paths: list[Path]
+    boxes: list[Box | None]
+    joints: Floats
+    """[people, joints, 2], with NaN where a joint is not labelled."""
+    solid: Floats | None
+    """The same in 3D."""
+
+    @property
+    def places(self) -> list[str]:
+        return [_place(self.label, n, r) for n, r in zip(self.numbers, self.records, strict=True)]
+
+    def labelled(self, say: Callable[[str], None]) -> Self:
+        crowds = np.array([bool(record.get("iscrowd")) for record in self.records], bool)
+        keep = np.flatnonzero(~np.isnan(self.joints).all(axis=(1, 2)) & ~crowds)
+        if not len(keep):
+            raise DemurError(f"{self.label}: no annotation has a labelled joint")
+        if skipped := len(self.records) - len(keep):
+            say(f"Skipped {skipped:,} annotations of crowds, or without a labelled joint.")
+        lists: Any = {
+            name: [getattr(self, name)[row] for row in keep]
+            for name in ("records", "numbers", "paths", "boxes")
+        }
+        solid = None if self.solid is None else self.solid[keep]
+        return replace(self, joints=self.joints[keep], solid=solid, **lists)
+
+    def check_sizes(self, sizes: np.ndarray) -> None:
+        """Labels made on a turned or resized copy of an image would all be in the wrong place."""
+        for row, (record, size) in enumerate(zip(self.records, sizes.tolist(), strict=True)):
+            stated = [record.get("width"), record.get("height")]
+            if all(isinstance(side, int | float) and side for side in stated) and stated != size:
+                raise DemurError(
+                    f"{self.places[row]}: it is labelled on {stated[0]} x {stated[1]} pixels, and "
+                    f"{self.paths[row]} has {size[0]} x {size[1]} when upright"
+                )
+        if np.nanmax(self.joints) <= 1 < sizes.min():
+            raise DemurError(f"{self.label}: its keypoints must be in pixels, not from 0 to 1")
+
+
+def is_coco(data: object) -> bool:
+    """A table in JSON is an array, or has an object on each line."""
+    if not isinstance(data, str | os.PathLike) or Path(data).suffix.lower() != ".json":
+        return False
+    try:
+        content = Path(data).read_bytes().replace(b"\0", b"")
+    except OSError:
+        return False
+    return b'"images"' in content and (b'"file_name"' in content or b'"annotations"' in content)
+
+
+def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> People:
+    """`file_name` is relative to `images`, or else to the file's own folder."""
+    label = os.fspath(path)
+    try:
+        file = msgspec.convert(json.loads(Path(path).read_bytes()), _File)
+    except (ValueError, RecursionError) as error:
+        raise DemurError(f"{label} is not a whole COCO keypoints file: {error}") from None
+    posed = [category for category in file.categories if category.keypoints]
+    if len({category.keypoints for category in posed}) != 1:
+        found = f"{listed(c.name for c in posed)} differ" if posed else "no category has one"
+        raise DemurError(f"{label}: a model takes one list of keypoints, and {found}")
+    names, kinds = posed[0].keypoints, {str(category.id) for category in posed}
+    if len(set(names)) < len(names):
+        raise DemurError(f"{label}: two keypoints have the same name")
+    by_id = {str(image.get("id")): image for image in file.images}
+    if len(by_id) < len(file.images):
+        raise DemurError(f"{label}: two images have the same id")
+
+    folder, rows = Path(path).parent if images is None else Path(images), []
+    for number, annotation in enumerate(file.annotations, 1):
+        if str(annotation.get("category_id", posed[0].id)) in kinds:
+            try:
+                rows.append((number, *_person(annotation, by_id, folder, len(names))))
+            except DemurError as error:
+                raise DemurError(f"{_place(label, number, annotation)}: {error}") from None
+    if not rows:
+        raise DemurError(f"{label} has no annotation with keypoints")
+    numbers, records, paths, boxes, joints, solid = map(list, zip(*rows, strict=True))
+    solids = None if np.isnan(solid).all() else np.array(solid)
+    limbs = _limbs(posed[0].skeleton, len(names))
+    return People(label, names, limbs, records, numbers, paths, boxes, np.array(joints), solids)
+
+
+def _person(
+    annotation: dict[str, Any], images: dict[str, dict[str, Any]], folder: Path, count: int
+) -> tuple[dict[str, Any], Path, Box | None, Floats, Floats]:
+    image = images.get(str(annotation.get("image_id")), {})
+    if not isinstance(name := image.get("file_name"), str):
+        raise DemurError(
+            f"no image with a file_name has the id {quoted(annotation.get('image_id'))}"
+        )
+    joints = _points(annotation.get("keypoints"), count, 2, "keypoints")
+    key = next((key for key in SOLID_KEYS if annotation.get(key)), SOLID_KEYS[0])
+    box, labelled = None, joints[~np.isnan(joints[:, 0])]
+    if annotation.get("bbox"):
+        # COCO itself has empty boxes among its unlabelled people.
+        with contextlib.suppress(*[DemurError] * (not len(labelled))):
+            box = read_box(annotation["bbox"])
+    elif len(labelled) > 1:
+        low, extent = labelled.min(axis=0), np.maximum(np.ptp(labelled, axis=0), 2)
+        box = read_box([*(low - 0.08 * extent), *(1.16 * extent)])
+    solid = _points(annotation.get(key), count, 3, key)
+    return image | annotation, listed_path(folder, name), box, joints, solid
+
+
+def _points(given: Any, count: int, axes: int, key: str) -> Floats:
+    """Flat or nested, with or without a visibility after each point."""
+    if not given:
+        return np.full((count, axes), np.nan)
+    try:
+        points = np.array(given, float).reshape(count, -1)
+    except (ValueError, TypeError, OverflowError):
+        points = np.zeros((count, 0))
+    if points.shape[1] not in (axes, axes + 1):
+        raise DemurError(f"{key} must hold {axes + 1} numbers for each of {count} joints")
+    known = np.isfinite(points).all(axis=1)
+    known &= points[:, axes] > 0 if points.shape[1] > axes else (axes == 3) | points.any(axis=1)
+    return np.where(known[:, None], points[:, :axes], np.nan)
+
+
+def _limbs(skeleton: tuple[tuple[int, int], ...], count: int) -> tuple[tuple[int, int], ...]:
+    """COCO counts from 1, and some tools from 0."""
+    first = int(all(min(limb) > 0 for limb in skeleton))
+    return tuple(
+        (a - first, b - first) for a, b in skeleton if min(a, b) >= 0 and max(a, b) - first < count
+    )
+
+
+def _place(label: str, number: int, annotation: dict[str, Any]) -> str:
+    identified = f" (id {quoted(annotation['id'])})" if "id" in annotation else ""
+    return f"{label}, annotation {number}{identified}"

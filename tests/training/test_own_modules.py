@@ -1,0 +1,140 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+import demur
+from demur.local_server import local_server
+from tests.helpers import call
+
+
+def noisy(rows, seed):
+    """The second input sets the noise alone, so a trained model may well ignore it."""
+    generator = torch.Generator().manual_seed(seed)
+    inputs = torch.rand(rows, 2, generator=generator) * 4 - 2
+    noise = 0.1 + 0.25 * (inputs[:, 1] + 2)
+    return inputs, 1_000 + 3 * inputs[:, 0] + noise * torch.randn(rows, generator=generator), noise
+
+
+class Trained(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(1, 1), nn.BatchNorm1d(1), nn.Dropout(), nn.Linear(1, 1)
+        )
+        for layer, weight, bias in ((self.layers[0], 1, 0), (self.layers[3], 3, 1_000)):
+            nn.init.constant_(layer.weight, weight)
+            nn.init.constant_(layer.bias, bias)
+
+    def forward(self, inputs):
+        return self.layers(inputs[:, :1])[:, 0]
+
+
+@pytest.fixture(scope="module")
+def wrapped(tmp_path_factory):
+    module, path = Trained(), tmp_path_factory.mktemp("own") / "wrapped.onnx"
+    demur.wrap(module, TensorDataset(*noisy(4_000, 0)[:2]), path, epochs=15, quiet=True)
+    assert module.training and all(weight.requires_grad for weight in module.parameters())
+    return module.eval(), path
+
+
+def test_wrapping_keeps_the_predictions_and_finds_the_noise(wrapped):
+    (module, path), (inputs, targets, noise) = wrapped, noisy(3_000, 1)
+    result = demur.load(path).predict(inputs)
+    np.testing.assert_array_max_ulp(
+        result.prediction.astype(np.float32), module(inputs).detach().numpy(), 1
+    )
+    assert np.median(np.abs(result.aleatoric / noise.numpy() - 1)) < 0.12
+    assert 0.86 < demur.evaluate(path, (inputs, targets))["coverage"] < 0.94
+    assert demur.load(path).predict([[0, 9], [-9, 0]]).reason.tolist() == ["novel"] * 2
+
+
+def test_tensors_are_served_and_scored(wrapped, tmp_path):
+    model, rows = demur.load(wrapped[1]), [[0.5, -1], [1, 1]]
+    expected = model.predict(rows).upper
+    with local_server([wrapped[1]]) as server:
+        answers = call(server, "/predict", {"instances": [rows[0], {"inputs": rows[1]}]}).json()
+        np.testing.assert_allclose([a["upper"] for a in answers["predictions"]], expected)
+        tensor = {"name": "x", "shape": [2, 2], "datatype": "FP32", "data": rows}
+        reply = call(server, "/v2/models/wrapped/infer", {"inputs": [tensor]}).json()
+        np.testing.assert_allclose(reply["outputs"][4]["data"], expected)
+        for bad in ([1], [1, None], [1, "2"], [1, 1e39], {"x": [1, 2]}, [[1, 2]]):
+            reply = call(server, "/predict", {"instances": [rows[0], bad]})
+            assert reply.status == 422 and "instance 1" in reply.json()["error"]
+    np.save(tmp_path / "rows.npy", rows)
+    demur.score(model, tmp_path / "rows.npy", tmp_path / "out.csv")
+    np.testing.assert_allclose(
+        np.genfromtxt(tmp_path / "out.csv", delimiter=",", names=True)["upper"], expected
+    )
+
+
+class Blobs(Dataset):
+    """A bright square on a 20 x 20 ground. The target is its place, or the ground's map."""
+
+    def __init__(self, count, seed, dense):
+        self.places, self.dense = np.random.default_rng(seed).integers(0, 15, (count, 2)), dense
+
+    def __len__(self):
+        return len(self.places)
+
+    def __getitem__(self, at):
+        (top, left), rng = self.places[at], np.random.default_rng(at)
+        image = rng.normal(0, 0.05, (1, 20, 20))
+        image[0, top : top + 5, left : left + 5] += 1
+        return image, 2 * image + rng.normal(0, 0.1, image.shape) if self.dense else (top, left)
+
+
+def test_any_head_goes_on_a_convolutional_trunk():
+    torch.manual_seed(0)
+    trunk = nn.Sequential(nn.Conv2d(1, 4, 3, 2), nn.ReLU(), nn.Flatten(), nn.Linear(324, 32))
+    before = trunk[0].weight.clone()
+    options = {
+        "method": "map",
+        "multivariate": True,
+        "target": "top,left",
+        "epochs": 40,
+        "quiet": True,
+    }
+    model = demur.train(Blobs(600, 0, False), trunk=trunk, **options)
+    found = demur.evaluate(model, Blobs(200, 1, False))
+    assert found["rmse"]["left"] < 1 and torch.equal(before, trunk[0].weight)
+    assert model.predict(np.full((1, 20, 20), 5)).reason[0] == "novel"
+
+
+def test_a_dense_model_is_wrapped_unchanged():
+    module, fresh = nn.Conv2d(1, 1, 1), Blobs(50, 1, True)
+    nn.init.constant_(module.weight, 2), nn.init.zeros_(module.bias)
+    model = demur.wrap(module, Blobs(200, 0, True), epochs=30, quiet=True)
+    result = model.predict(fresh[0][0])
+    np.testing.assert_allclose(result.prediction, 2 * fresh[0][0], 1e-6)
+    assert np.median(result.uncertainty) == pytest.approx(0.1, rel=0.15)
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        yield from ()
+
+
+class Choosy(nn.Module):
+    def forward(self, inputs):
+        return inputs if inputs.sum() > 0 else -inputs
+
+
+@pytest.mark.parametrize(
+    ("attempt", "words"),
+    [
+        (lambda data: demur.train(Endless()), "a length"),
+        (lambda data: demur.train(TensorDataset(data[0])), "not an .input, target. pair"),
+        (lambda data: demur.train((data[0] / 0, data[1])), "item 0.*finite"),
+        (lambda data: demur.train(data, trunk=nn.Linear(3, 4)), "the module must take"),
+        (lambda data: demur.train(data, trunk=Choosy(), epochs=9_999), "cannot export"),
+        (lambda data: demur.train({"a": [1], "b": [2]}, trunk=nn.Linear(1, 4)), "Dataset"),
+        (lambda data: demur.train(data, backbone="resnet18"), "applies to images"),
+        (lambda data: demur.wrap(nn.Linear(2, 3), data), r"gives \[3\]"),
+        (lambda data: demur.wrap(Trained(), data, method="map"), "no dropout"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_the_reason(attempt, words):
+    with pytest.raises(demur.DemurError, match=words):
+        attempt(noisy(300, 0)[:2])

@@ -1,0 +1,113 @@
+"""Tells which kind of labelled data it has been given, and opens it."""
+
+import os
+from typing import Any
+
+from demur.cells import fold
+from demur.coco import is_coco, read_people
+from demur.columns import NumberColumn, match_names
+from demur.errors import DemurError, listed
+from demur.image_input import ImageInput
+from demur.manifest import Manifest
+from demur.sites import Joints, Pixels, in_pixels
+from demur.tables.options import ReadOptions
+from demur.training import kinds
+from demur.training.data.examples import Examples, Say
+from demur.training.data.image_tables import DepthMaps, ImageTargets, names_maps
+from demur.training.data.keypoints import Keypoints
+from demur.training.data.own import OwnData, OwnModule, is_dataset
+from demur.training.data.pictures import Pictures
+from demur.training.data.poses import Poses
+from demur.training.labelled import (
+    Labelled,
+    Loaded,
+    column_roles,
+    read_for_model,
+    read_for_training,
+)
+from demur.training.options import FitOptions
+
+Data = Labelled | Examples
+
+
+def open_for_training(
+    data: Any,
+    own: OwnModule | None,
+    asked: kinds.ColumnOptions,
+    options: FitOptions,
+    reading: ReadOptions,
+    say: Say,
+) -> Data:
+    opened: Data
+    if is_dataset(data):
+        asked.refuse("a dataset", "ignore", "categorical", "numeric")
+        names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
+        opened = OwnData(data, own, names, None)
+    elif own is not None:
+        raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
+    elif _is_poses(data) or is_coco(data):
+        asked.refuse("joints", "target", "ignore", "categorical", "numeric")
+        if options.transform not in ("auto", "none"):
+            raise DemurError("--transform does not apply to joints")
+        opened = (
+            Poses(data, None, say)
+            if _is_poses(data)
+            else Keypoints(read_people(data, reading.images), options, say)
+        )
+    else:
+        loaded = Loaded(data, reading, say)
+        opened = _image_table(loaded, asked, options) or read_for_training(loaded, asked)
+    if not isinstance(opened, Pictures):
+        options.refuse_image_options(has_trunk=own is not None)
+    if isinstance(opened, Examples) and asked.split_by:
+        opened.groups = opened.grouped_by(asked.split_by, "--split-by")
+    return opened
+
+
+def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Data:
+    own, sites = manifest.input, manifest.sites
+    if own is None:
+        return read_for_model(Loaded(data, reading, say), manifest)
+    if in_pixels(sites):
+        if not is_coco(data):
+            raise DemurError("this model's labels come in a COCO keypoints file")
+        return Keypoints(read_people(data, reading.images), manifest, say)
+    if isinstance(own, ImageInput):
+        loaded = Loaded(data, reading, say)
+        (column,) = match_names([own.name], loaded.table.names)
+        if isinstance(sites, Pixels):
+            (maps,) = match_names([manifest.targets[0].name], loaded.table.names)
+            return DepthMaps(loaded, column, maps, manifest)
+        return ImageTargets(
+            loaded, column, [target.column for target in manifest.targets], manifest
+        )
+    if isinstance(sites, Joints) and own.name == "joints" and _is_poses(data):
+        return Poses(data, manifest, say)
+    if not is_dataset(data):
+        kind = "an .npz file of poses" if own.name == "joints" else "a torch Dataset, from Python"
+        raise DemurError(f"this model's labels come in {kind}")
+    return OwnData(data, None, (), manifest)
+
+
+def _is_poses(data: object) -> bool:
+    return isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(".npz")
+
+
+def _image_table(
+    loaded: Loaded, asked: kinds.ColumnOptions, options: FitOptions
+) -> Examples | None:
+    frame, markers = loaded.batch.frame, loaded.options.markers
+    column = next((name for name in frame.columns if fold(name) == ImageInput.name), None)
+    if column is None or not names_maps(frame[column]):
+        return None
+    targets, ignored, _, _, split_by = column_roles(loaded.table, asked, never_target=column)
+    if column in ignored:
+        return None
+    if unused := [n for n in frame.columns if n not in (column, *targets, *ignored, *split_by)]:
+        loaded.say(f"Left out {listed(unused)}: an image model's one input is the image.")
+    if not asked.target:
+        loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
+    if len(targets) == 1 and names_maps(frame[targets[0]]):
+        return DepthMaps(loaded, column, targets[0], options)
+    drafts = [kinds.draft_column(frame[name], "number", markers, False) for name in targets]
+    return ImageTargets(loaded, column, [d for d in drafts if isinstance(d, NumberColumn)], options)
