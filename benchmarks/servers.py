@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -20,7 +21,7 @@ from benchmarks import common
 from benchmarks.graphs import bare_rows_per_second, default_model
 from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, on_core, wrk
 from demur.loadtest import sweep, workload
-from demur.remote import ask
+from demur.remote.connection import Connection
 
 PEERS = Path(__file__).parent / "peers"
 PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pillow", "pydantic"]
@@ -95,9 +96,10 @@ def body_for(route: str, rows: pl.DataFrame) -> bytes:
 
 def check_answers(url: str, body: bytes, expected: np.ndarray) -> None:
     """Waits for the server, and makes sure that it does the real work."""
+    base, path = re.match(r"(http://[^/]+)/(.*)", url).groups()
     for _ in range(300):
         with contextlib.suppress(demur.DemurError):
-            reply = ask(url, body)
+            reply = Connection(base, retries=0).ask("/" + path, body)
             break
         time.sleep(0.1)
     else:

@@ -1,25 +1,31 @@
 """The FastAPI application. Its routes only hand predict requests to `Served.predict`."""
 
 import asyncio
-import functools
+import time
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import demur
 from demur.errors import quoted
+from demur.service.bodies import guarded
 from demur.service.decoding import resembles_a_parameter
-from demur.service.jobs import Codec, Headers, Refusal, Reply
+from demur.service.jobs import FAILED, Codec, Headers, Refusal, Reply
 from demur.service.limits import most_instances
+from demur.service.logs import REQUEST_ID, RequestLog, log, with_fields
 from demur.service.openapi import describe_api
 from demur.service.registry import Registry
 from demur.service.served import Served
 
 CALLER_LEFT = 499
+SHUTTING_DOWN = "the service is shutting down; retry"
 
 
 class AsgiCaller:
@@ -34,17 +40,40 @@ class AsgiCaller:
             self.replied.set_result(reply)
 
 
-def create_app(registry: Registry) -> FastAPI:
-    app = FastAPI(title="demur", version=demur.__version__, redoc_url=None)
-    app.openapi = functools.cache(functools.partial(describe_api, app, registry))  # type: ignore[method-assign]
+def create_app(registry: Registry) -> ASGIApp:
+    app = FastAPI(title="demur", version=demur.__version__, openapi_url=None)
     _add_predict_routes(app, registry)
-    _add_model_routes(app, registry)
+    app.include_router(_model_routes(registry))
     _add_operations_routes(app, registry)
+    if registry.desk is not None:
+        from demur.service.reviews import api, page
+
+        app.include_router(api.router(registry, registry.desk))
+        app.include_router(page.router(registry, registry.desk))
+    else:
+
+        @app.api_route("/review", include_in_schema=False)
+        @app.api_route("/v1/reviews{rest:path}", methods=["GET", "POST"], include_in_schema=False)
+        async def no_reviews() -> None:
+            raise Refusal(404, "this service keeps no reviews; start it with --reviews")
 
     @app.exception_handler(Refusal)
     async def refused(request: Request, refusal: Refusal) -> Response:
         registry.metrics.unrouted_errors[refusal.status] += 1
         return _response(refusal.reply())
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_query(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        return await refused(request, Refusal(422, f"{first['loc'][-1]}: {first['msg']}"))
+
+    @app.exception_handler(ClientDisconnect)
+    async def caller_left(request: Request, error: ClientDisconnect) -> Response:
+        return Response(status_code=CALLER_LEFT)
+
+    @app.exception_handler(Exception)
+    async def failed(request: Request, error: Exception) -> Response:
+        return await refused(request, Refusal(500, FAILED))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -54,32 +83,64 @@ def create_app(registry: Registry) -> FastAPI:
         response.headers.update(error.headers or {})
         return response
 
-    return app
+    return _with_request_ids(app, registry.requests)
+
+
+def _with_request_ids(app: ASGIApp, requests: RequestLog) -> ASGIApp:
+    async def named(scope: Scope, receive: Receive, send: Send) -> None:
+        request_id, started = (
+            requests.identify(dict(scope["headers"]).get(REQUEST_ID)),
+            time.monotonic(),
+        )
+        scope["headers"] = [*scope["headers"], (REQUEST_ID, request_id)]
+
+        async def send_named(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (REQUEST_ID, request_id)]
+                route = getattr(scope.get("endpoint"), "__name__", "")
+                requests.note(request_id, route, message["status"], started)
+            await send(message)
+
+        try:
+            await app(scope, receive, send_named)
+        except Exception:
+            log.exception("A request failed", extra=with_fields(request_id=request_id.decode()))
+
+    return named
 
 
 def _add_predict_routes(app: FastAPI, registry: Registry) -> None:
-    async def instances(request: Request) -> Response:
-        served = registry.find(request.path_params.get("name"))
+    def find(request: Request) -> Served:
+        try:
+            return registry.find(**{"name": None} | request.path_params)
+        except Refusal as refusal:
+            # Which models there are is for those who have a key.
+            raise registry.access.to_predict(dict(request.scope["headers"])) or refusal from None
+
+    async def predict(request: Request) -> Response:
+        served = find(request)
         return await _predict(request, served, served.instances)
 
     async def infer(request: Request) -> Response:
-        served = registry.find(**request.path_params)
+        served = find(request)
         return await _predict(request, served, served.inference)
 
     for path in ("/v1/models/{name}:predict", "/predict"):
-        app.add_route(path, instances, ["POST"], include_in_schema=False)
+        app.add_route(path, predict, ["POST"], include_in_schema=False)
     for path in ("/v2/models/{name}/infer", "/v2/models/{name}/versions/{version}/infer"):
         app.add_route(path, infer, ["POST"], include_in_schema=False)
 
 
-def _add_model_routes(app: FastAPI, registry: Registry) -> None:
-    @app.get("/v1/models", tags=["models"])
+def _model_routes(registry: Registry) -> APIRouter:
+    routes = APIRouter(dependencies=[guarded(registry.access.to_read)])
+
+    @routes.get("/v1/models", tags=["models"])
     async def list_models() -> dict[str, list[dict[str, Any]]]:
         shown = ("name", "version", "device", "method", "sampling")
         described = [await describe_model(name) for name in registry.models]
         return {"models": [{key: model[key] for key in shown} for model in described]}
 
-    @app.get("/v1/models/{name}", tags=["models"])
+    @routes.get("/v1/models/{name}", tags=["models"])
     async def describe_model(name: str) -> dict[str, Any]:
         """The manifest: columns, targets, calibration, policy and held-out scores."""
         if name.endswith(":predict") and name not in registry.models:
@@ -90,36 +151,59 @@ def _add_model_routes(app: FastAPI, registry: Registry) -> None:
             "ready": True,
             "example": model.manifest.example_instance(),
             "max_instances": most_instances(model.manifest),
+            "max_body_bytes": int(registry.settings.max_body_mb * 2**20),
+            "reviews": registry.desk is not None,
         }
         return model.graph.describe(model.name) | serving
 
-    @app.get("/v2", tags=["open inference"])
+    @routes.get("/v2", tags=["open inference"])
     async def server_metadata() -> dict[str, Any]:
         return {"name": "demur", "version": demur.__version__, "extensions": ["binary_tensor_data"]}
 
-    @app.get("/v2/models/{name}", tags=["open inference"])
-    @app.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
+    @routes.get("/v2/models/{name}", tags=["open inference"])
+    @routes.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
     async def model_metadata(name: str, version: str | None = None) -> dict[str, Any]:
         return registry.find(name, version).inference.metadata()
 
-    @app.get("/v2/models/{name}/ready", tags=["open inference"])
-    @app.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
+    @routes.get("/v2/models/{name}/ready", tags=["open inference"])
+    @routes.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
     async def model_ready(name: str, version: str | None = None) -> dict[str, Any]:
         return {"name": registry.find(name, version).model.name, "ready": True}
+
+    return routes
 
 
 def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
     @app.get("/health/live", tags=["operations"])
-    @app.get("/health/ready", tags=["operations"])
     @app.get("/v2/health/live", tags=["open inference"])
+    async def live() -> dict[str, bool]:
+        """Fails once a model no longer runs, as when its GPU has died."""
+        if not all(served.works for served in registry.models.values()):
+            raise Refusal(503, "a model no longer runs; restart the service")
+        return {"live": True, "ready": not registry.draining}
+
+    @app.get("/health/ready", tags=["operations"])
     @app.get("/v2/health/ready", tags=["open inference"])
-    async def health() -> dict[str, bool]:
+    async def ready() -> dict[str, bool]:
         """The port opens only once every model is loaded and warm."""
-        return {"live": True, "ready": True}
+        if registry.draining:
+            raise Refusal(503, SHUTTING_DOWN)
+        return await live()
 
     @app.get("/metrics", tags=["operations"], response_class=Response)
     async def metrics() -> Response:
+        if registry.desk is not None:
+            registry.metrics.more = await registry.desk.metrics()
         return Response(generate_latest(registry.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/openapi.json", include_in_schema=False)
+    async def openapi(request: Request) -> dict[str, Any]:
+        trusted = registry.access.to_read(dict(request.scope["headers"])) is None
+        return describe_api(app, registry, with_models=trusted)
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="demur")
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:
@@ -130,10 +214,8 @@ async def _predict(request: Request, served: Served, codec: Codec) -> Response:
     """Ignores Content-Type, since plain `curl -d` and Triton's client do not send a true one."""
     try:
         return _response(await _reply_to(request, served, codec))
-    except ClientDisconnect:
-        return Response(status_code=CALLER_LEFT)
     except asyncio.CancelledError:
-        return _response(Refusal(503, "the service is shutting down; retry").reply())
+        raise Refusal(503, SHUTTING_DOWN) from None
 
 
 async def _reply_to(request: Request, served: Served, codec: Codec) -> Reply:

@@ -1,22 +1,22 @@
 """Answers a batch of jobs with one run of the model. Safe on any thread."""
 
 import functools
-import logging
 import time
 from collections.abc import Sequence
 
 import msgspec
 import numpy as np
 
+from demur.arrays import Floats
 from demur.columns import Rows
 from demur.errors import DemurError
 from demur.image_input import ImageInput
 from demur.instances import as_matrix
 from demur.model import Model
-from demur.service.jobs import Decoded, Job, Refusal, Results
+from demur.service.intake import Intake
+from demur.service.jobs import FAILED, Decoded, Job, Refusal, Results
+from demur.service.logs import REQUEST_ID, log, with_fields
 from demur.threads import in_parallel
-
-log = logging.getLogger("demur")
 
 
 class Tally(msgspec.Struct, gc=False):
@@ -30,6 +30,9 @@ class Tally(msgspec.Struct, gc=False):
     dry_run: int = 0
     codes: bytes = b""
     """The decisions that count towards deferrals, as positions in REASONS."""
+    novelty: list[Floats] = msgspec.field(default_factory=list)
+    works: bool | None = None
+    """Whether the model can run at all, if this batch has shown it."""
 
 
 def decode(model: Model, job: Job) -> None:
@@ -52,7 +55,7 @@ def decode(model: Model, job: Job) -> None:
         _fail(model, job)
 
 
-def answer(model: Model, jobs: Sequence[Job]) -> Tally:
+def answer(model: Model, intake: Intake | None, jobs: Sequence[Job]) -> Tally:
     """Gives every job its reply."""
     tally = Tally(time.perf_counter())
     waiting = [job for job in jobs if job.request is None]
@@ -63,23 +66,28 @@ def answer(model: Model, jobs: Sequence[Job]) -> Tally:
             decode(model, job)
     ready = [(job, job.request) for job in jobs if job.request is not None]
     if ready:
-        _answer_or_isolate(model, ready, tally)
+        _answer_or_isolate(model, intake, ready, tally)
     tally.ended = time.perf_counter()
     return tally
 
 
-def _answer_or_isolate(model: Model, ready: list[tuple[Job, Decoded]], tally: Tally) -> None:
+def _answer_or_isolate(
+    model: Model, intake: Intake | None, ready: list[tuple[Job, Decoded]], tally: Tally
+) -> None:
     try:
-        _answer(model, ready, tally)
+        _answer(model, intake, ready, tally)
     except Exception:
         if len(ready) == 1:
             _fail(model, ready[0][0])
+            tally.works = _still_works(model)
         else:
             for pair in ready:
-                _answer_or_isolate(model, [pair], tally)
+                _answer_or_isolate(model, intake, [pair], tally)
 
 
-def _answer(model: Model, ready: list[tuple[Job, Decoded]], tally: Tally) -> None:
+def _answer(
+    model: Model, intake: Intake | None, ready: list[tuple[Job, Decoded]], tally: Tally
+) -> None:
     rows = _gather([request for _, request in ready], len(model.columns))
     before = time.perf_counter()
     predictions = model.answer(rows)
@@ -89,7 +97,8 @@ def _answer(model: Model, ready: list[tuple[Job, Decoded]], tally: Tally) -> Non
         predictions.codes.tobytes(),
         predictions.details,
     )
-    start, answered, dry_run, counted = 0, 0, 0, []
+    start, answered, dry_run, counted, spans = 0, 0, 0, [], []
+    audits = b"" if intake is None else intake.audits(len(decisions))
     for job, request in ready:
         first, start = start, start + request.rows
         if details and not _defers_invalid(request):
@@ -97,18 +106,22 @@ def _answer(model: Model, ready: list[tuple[Job, Decoded]], tally: Tally) -> Non
             if invalid is not None:
                 job.reply = Refusal(422, f"instance {invalid - first}, {details[invalid]}").reply()
                 continue
+        result, at, codes = shared, first, decisions[first:start]
         if request.limits:
             own = predictions.between(first, start).tightened(request.limits)
-            job.reply = job.codec.encode(request, Results(own), 0, request.rows)
-            codes = own.codes.tobytes()
-        else:
-            job.reply = job.codec.encode(request, shared, first, start)
-            codes = decisions[first:start]
+            result, at, codes = Results(own), 0, own.codes.tobytes()
         answered += request.rows
         if request.parameters is not None and request.parameters.dry_run:
             dry_run += request.rows
         else:
             counted.append(codes)
+            spans.append((first, start))
+            if intake is not None:
+                intake.take(job, request, result, at, codes, audits[first:start])
+        job.reply = job.codec.encode(request, result, at, at + request.rows)
+    novelty = predictions.novelty
+    tally.novelty += [novelty] if len(spans) == len(ready) else [novelty[a:b] for a, b in spans]
+    tally.works = True
     tally.inference_seconds += seconds
     tally.rows += start
     tally.answered += answered
@@ -139,6 +152,19 @@ def _defers_invalid(request: Decoded) -> bool:
     return request.parameters is not None and request.parameters.on_invalid == "defer"
 
 
+def _still_works(model: Model) -> bool:
+    """Tells a dead device from a request that upset the graph."""
+    try:
+        model.predict(model.manifest.example_instance())
+    except Exception as error:
+        log.critical(
+            "A model no longer runs", extra=with_fields(model=model.name, why=str(error)[:500])
+        )
+        return False
+    return True
+
+
 def _fail(model: Model, job: Job) -> None:
-    log.exception("A request to %s failed", model.name)
-    job.reply = Refusal(500, "the service failed on this request; its log has the cause").reply()
+    request_id, job.cases = job.headers.get(REQUEST_ID, b"").decode(), None
+    log.exception("A request failed", extra=with_fields(model=model.name, request_id=request_id))
+    job.reply = Refusal(500, FAILED).reply()

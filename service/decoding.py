@@ -5,6 +5,7 @@ import re
 from typing import Any, Generic, TypeVar
 
 import msgspec
+import numpy as np
 
 from demur.errors import quoted, suggestion
 from demur.service.jobs import Parameters, Refusal
@@ -13,7 +14,9 @@ Request = TypeVar("Request", bound=msgspec.Struct)
 PARAMETERS = Parameters.__struct_fields__
 _STEMS = ("param", "maxal", "maxep", "maxun", "oninv", "dryrun")
 # Each array or object costs far more memory decoded than it takes in a body.
-MOST_CONTAINERS = 1_000_000
+MOST_CONTAINERS, MOST_DEPTH = 1_000_000, 64
+_STEPS = bytes.maketrans(b"[{]}", b"\1\1\xff\xff")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
 
 class JsonDecoder(Generic[Request]):
@@ -54,8 +57,22 @@ class JsonDecoder(Generic[Request]):
 
 
 def check_containers(body: bytes) -> None:
-    if len(body) > MOST_CONTAINERS and body.count(b"[") + body.count(b"{") > MOST_CONTAINERS:
-        raise Refusal(413, "the body has over a million arrays and objects; send it in parts")
+    if len(body) <= MOST_DEPTH:
+        return
+    brackets = body.translate(_STEPS, _NOT_BRACKETS)
+    if len(brackets) > MOST_DEPTH and _over_a_limit(brackets):
+        # Brackets inside strings do not count, and leaving those out takes longer.
+        outside = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+        if refusal := _over_a_limit(outside.translate(_STEPS, _NOT_BRACKETS)):
+            raise refusal
+
+
+def _over_a_limit(steps: bytes) -> Refusal | None:
+    if len(steps) > 2 * MOST_CONTAINERS:
+        return Refusal(413, "the body has over a million arrays and objects; send it in parts")
+    if np.frombuffer(steps, np.int8).cumsum().max(initial=0) > MOST_DEPTH:
+        return Refusal(400, f"the body is nested too deeply: the limit is {MOST_DEPTH} levels")
+    return None
 
 
 def is_a_file(body: bytes) -> bool:

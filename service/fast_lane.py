@@ -4,8 +4,8 @@ Anything unusual goes down uvicorn's normal path, to FastAPI and then the same f
 """
 
 import asyncio
+import math
 import time
-from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
 import httptools
@@ -17,6 +17,8 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from demur.service.jobs import Codec, Refusal, Reply
+from demur.service.logs import REQUEST_ID
+from demur.service.registry import Registry
 from demur.service.served import SMALL_UPLOAD_BYTES, Served
 
 UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding"})
@@ -35,6 +37,8 @@ class Exchange(msgspec.Struct):
     route: tuple[Served, Codec]
     fields: dict[bytes, bytes]
     chunks: list[bytes]
+    request_id: bytes
+    started: float
     disconnected: bool = False
     response_started: bool = False
     response_complete: bool = False
@@ -47,13 +51,19 @@ class Exchange(msgspec.Struct):
 
     def reply(self, reply: Reply) -> None:
         self.response_started = self.response_complete = True
-        self.lane.send(reply, self.keep_alive)
+        self.lane.send(reply, self.keep_alive, self.request_id)
+        if reply.status != 200 or self.lane.requests.everything:
+            route = f"predict {self.route[0].model.name}"
+            self.lane.requests.note(self.request_id, route, reply.status, self.started)
 
 
 class FastLane(HttpToolsProtocol):
-    def __init__(self, routes: Mapping[bytes, tuple[Served, Codec]], **arguments: Any) -> None:
+    def __init__(self, registry: Registry, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._routes = routes
+        self._registry, self._routes, self.requests = registry, registry.routes, registry.requests
+        self._request_seconds = registry.settings.request_seconds
+        self._begun = math.inf
+        """When the request that is arriving began to."""
         self._exchange: Exchange | None = None
         self._running: RequestResponseCycle | None = None
         self._heads: tuple[object, object, bytes] = (None, None, b"")
@@ -61,7 +71,9 @@ class FastLane(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._watchdog = self.loop.call_later(self.timeout_keep_alive, self._close_if_stalled)
+        self._watchdog = self.loop.call_later(
+            min(self.timeout_keep_alive, self._request_seconds), self._close_if_stalled
+        )
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
@@ -84,10 +96,16 @@ class FastLane(HttpToolsProtocol):
                 # Clients that offer HTTP/2 expect an answer in HTTP/1.1 if it is declined.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
-                self.send(Refusal(400, "the request is not valid HTTP/1.1").reply(), False)
+                self._turn_away(Refusal(400, "the request is not valid HTTP/1.1"))
                 return
         if self._head_bytes > MOST_HEAD_BYTES:
-            self.send(Refusal(431, "the request's headers are over 64 KB").reply(), False)
+            self._turn_away(Refusal(431, "the request's headers are over 64 KB"))
+
+    def _turn_away(self, refusal: Refusal) -> None:
+        request_id = self.requests.identify(None)
+        self._registry.metrics.unrouted_errors[refusal.status] += 1
+        self.requests.note(request_id, "", refusal.status, min(self._begun, self._active))
+        self.send(refusal.reply(), False, request_id)
 
     def _head_without_upgrade(self) -> bytes:
         method = self.parser.get_method().replace(b"CONNECT", b"GET")
@@ -96,6 +114,7 @@ class FastLane(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         self.url, self.headers, self._exchange = b"", [], None
+        self._begun = self._active
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers.append((name.lower(), value))
@@ -115,7 +134,8 @@ class FastLane(HttpToolsProtocol):
             and parser.get_http_version() == "1.1"
             and int(fields.get(b"content-length", 0)) <= SMALL_UPLOAD_BYTES
         ):
-            self._exchange = Exchange(self, route, fields, [])
+            request_id = fields[REQUEST_ID] = self.requests.identify(fields.get(REQUEST_ID))
+            self._exchange = Exchange(self, route, fields, [], request_id, self._active)
             self.cycle = cast(Any, self._exchange)
             return
         if len(self.pipeline) >= MOST_PIPELINED:
@@ -137,7 +157,7 @@ class FastLane(HttpToolsProtocol):
             self._exchange.chunks.append(body)
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
+        self._head_bytes, self._begun = 0, math.inf
         if (exchange := self._exchange) is None:
             if not self.parser.should_upgrade():
                 super().on_message_complete()
@@ -146,7 +166,7 @@ class FastLane(HttpToolsProtocol):
         body, exchange.chunks, exchange.more_body = b"".join(exchange.chunks), [], False
         served.predict(codec, exchange.fields, body, exchange)
 
-    def send(self, reply: Reply, keep_alive: bool) -> None:
+    def send(self, reply: Reply, keep_alive: bool, request_id: bytes) -> None:
         if self.transport.is_closing():
             return
         defaults = self.server_state.default_headers
@@ -154,8 +174,15 @@ class FastLane(HttpToolsProtocol):
             lines = b"".join(b"%s: %s\r\n" % header for header in (*defaults, *reply.headers))
             self._heads = defaults, reply.headers, lines
         closing = b"" if keep_alive else b"connection: close\r\n"
-        parts = STATUS_LINE[reply.status], self._heads[2], closing, len(reply.body), reply.body
-        self.transport.write(b"%s%s%scontent-length: %d\r\n\r\n%s" % parts)
+        parts = (
+            STATUS_LINE[reply.status],
+            self._heads[2],
+            closing,
+            request_id,
+            len(reply.body),
+            reply.body,
+        )
+        self.transport.write(b"%s%s%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s" % parts)
         self._active = time.monotonic()
         if not keep_alive:
             self.transport.close()
@@ -177,8 +204,18 @@ class FastLane(HttpToolsProtocol):
         our_turn = whole or bool(self.pipeline)
         if unsent != self._unsent or (our_turn and not unsent):
             self._active, self._unsent = time.monotonic(), unsent
-        left = self._active + self.timeout_keep_alive - time.monotonic()
-        if left > 0:
-            self._watchdog = self.loop.call_later(max(left, 0.01), self._close_if_stalled)
-        else:
+        now = time.monotonic()
+        if self.pipeline and self._begun < now:
+            self._begun = now
+        left = self._active + self.timeout_keep_alive - now
+        to_arrive = min(self._begun, now) + self._request_seconds - now
+        if left <= 0 or (to_arrive <= 0 and self.transport.is_closing()):
             self.transport.abort()
+            return
+        if to_arrive <= 0:
+            self._turn_away(
+                Refusal(408, f"the request took over {self._request_seconds:g} s to arrive")
+            )
+        self._watchdog = self.loop.call_later(
+            max(min(left, to_arrive), 0.05), self._close_if_stalled
+        )

@@ -1,5 +1,6 @@
 """The Open Inference Protocol (KServe v2, Triton), with its binary tensor extension."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -20,7 +21,8 @@ from demur.service.decoding import (
 from demur.service.instances_codec import certified
 from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
 from demur.service.limits import check_count, most_instances
-from demur.service.tensor_inputs import Parts, TensorReader
+from demur.service.sent import KEY, Sent, as_sent
+from demur.service.tensor_inputs import Parts, TensorReader, column_cells
 from demur.service.tensors import Tensor, TensorParameters, pack_bytes, pack_string, pack_strings
 
 JSON_LENGTH = b"inference-header-content-length"
@@ -55,7 +57,7 @@ _DECODER = JsonDecoder(
 
 
 class InferenceCodec:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, has_reviews: bool) -> None:
         self._model, self._most = model, most_instances(model.manifest)
         self._reader = TensorReader(model)
         example = model.predict(model.manifest.example_instance())
@@ -64,6 +66,8 @@ class InferenceCodec:
             for name in NUMBERS
             if (values := getattr(example, name)) is not None
         } | {"defer": ("BOOL", []), "reason": ("BYTES", []), "cause": ("BYTES", [])}
+        if has_reviews:
+            self._outputs["review_id"] = "BYTES", []
 
     def metadata(self) -> dict[str, Any]:
         inputs = self._reader.described()
@@ -80,6 +84,7 @@ class InferenceCodec:
     def decode(self, headers: Headers, body: bytes) -> Decoded:
         request, parts, count = self._parts(headers, body)
         rows = self._reader.rows(parts, count)
+        _keys(parts, count)
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
         own = {k: v for k, v in given.items() if resembles_a_parameter(k)}
@@ -90,14 +95,17 @@ class InferenceCodec:
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
         tensors, chunks = [], []
+        texts = {"review_id": request.review_ids or {}}
+        if "cause" in wanted:
+            texts["cause"] = predictions.cause_texts()
         for name, binary in wanted.items():
             datatype, shape = self._outputs[name]
             tensor = Tensor(name, [stop - start, *shape], datatype)
             if binary:
-                chunks.append(_as_bytes(predictions, name))
+                chunks.append(_as_bytes(predictions, name, texts))
                 tensor.parameters = TensorParameters(len(chunks[-1]))
             else:
-                tensor.data = _as_list(predictions, name)
+                tensor.data = _as_list(predictions, name, texts)
             tensors.append(tensor)
         reply = InferReply(self._model.name, self._model.version, tensors, identifier)
         if (is_certified := certified(request, result)) is not None:
@@ -107,6 +115,12 @@ class InferenceCodec:
             return Reply(200, header)
         headers = (b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(header))
         return Reply(200, b"".join([header, *chunks]), headers)
+
+    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+        _, parts, count = self._parts(headers, body)
+        instances, keys = self._reader.instances(parts, count), _keys(parts, count)
+        has_image = isinstance(self._model.manifest.input, ImageInput)
+        return [as_sent(instances[row], has_image, keys and keys[row]) for row in rows]
 
     def _wanted(self, outputs: list[WantedOutput] | None, binary: bool) -> dict[str, bool]:
         """Each output that was asked for, and whether as bytes."""
@@ -145,17 +159,20 @@ class InferenceCodec:
         return request, parts, count
 
 
-def _as_bytes(predictions: Predictions, name: str) -> bytes:
+def _keys(parts: Parts, count: int) -> list[Any] | None:
+    return column_cells(*parts[KEY], count) if KEY in parts else None
+
+
+def _as_bytes(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> bytes:
     if name == "reason":
         return b"".join(_PACKED_REASONS[predictions.codes].tolist())
-    if name == "cause":
-        return pack_strings(len(predictions), predictions.cause_texts())
+    if name in texts:
+        return pack_strings(len(predictions), texts[name])
     return bytes(getattr(predictions, name).tobytes())
 
 
-def _as_list(predictions: Predictions, name: str) -> list[Any]:
-    if name == "cause":
-        texts = predictions.cause_texts()
-        return [texts.get(row, "") for row in range(len(predictions))]
+def _as_list(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> list[Any]:
+    if name in texts:
+        return [texts[name].get(row, "") for row in range(len(predictions))]
     values = _REASONS[predictions.codes] if name == "reason" else getattr(predictions, name)
     return list(values.ravel().tolist())

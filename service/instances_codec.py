@@ -1,7 +1,7 @@
 """The `instances` and `predictions` format of TensorFlow Serving, KServe v1 and Vertex AI."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, cast
 
@@ -12,10 +12,11 @@ from demur.image_input import ImageInput
 from demur.instances import InstanceReader
 from demur.manifest import Input
 from demur.model import Model
-from demur.predictions import Answer
+from demur.predictions import PredictReply
 from demur.service.decoding import JsonDecoder, check_containers, is_a_file, read_parameters
 from demur.service.jobs import Decoded, Headers, Reply, Results
 from demur.service.limits import check_count, most_instances
+from demur.service.sent import Sent, as_sent, key_text
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -23,15 +24,15 @@ class PredictRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
-    """`certified` is there for a certified model, and false whenever the request set limits."""
-
-    model: str
-    version: str
-    predictions: list[Answer]
-    certified: bool | None = None
+class _Unread(msgspec.Struct, gc=False):
+    instances: list[msgspec.Raw]
 
 
+class _Keyed(msgspec.Struct, gc=False):
+    key: Any = None
+
+
+_UNREAD, _KEYED = msgspec.json.Decoder(_Unread).decode, msgspec.json.Decoder(_Keyed).decode
 _DECODER = JsonDecoder(PredictRequest, '{"instances": [{"column": value, ...}, ...]}')
 _encode = msgspec.json.Encoder().encode
 
@@ -43,8 +44,14 @@ class InstancesCodec:
     def decode(self, headers: Headers, body: bytes) -> Decoded:
         raise NotImplementedError
 
+    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+        raise NotImplementedError
+
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         model, answers = self._model, result.answers()[start:stop]
+        if request.review_ids:
+            for row, review_id in request.review_ids.items():
+                answers[row].review_id = review_id
         reply = PredictReply(model.name, model.version, answers, certified(request, result))
         return Reply(200, _encode(reply))
 
@@ -63,6 +70,10 @@ class InputCodec(InstancesCodec):
         check_count(len(request.instances), self._most)
         parameters = read_parameters(request.parameters)
         return Decoded.of(self._own.rows(request.instances, request=True), parameters)
+
+    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+        instances = self._request(body).instances
+        return [as_sent(instances[row], isinstance(self._own, ImageInput)) for row in rows]
 
     def _request(self, body: bytes) -> PredictRequest:
         if isinstance(self._own, ImageInput) and is_a_file(body):
@@ -90,6 +101,15 @@ class TableCodec(InstancesCodec):
         check_count(len(instances), self._most)
         problems = {} if self._all_typed else self._reader.read_others(cells)
         return Decoded(len(instances), cells, problems, read_parameters(request.parameters))
+
+    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+        try:
+            unread = _UNREAD(body).instances
+            texts = [str(unread[row], "utf-8") for row in rows]
+            return [Sent(t, key_text(_KEYED(t).key) if '"key"' in t else None) for t in texts]
+        except ValueError:
+            instances = _DECODER.decode(body).instances
+            return [as_sent(instances[row]) for row in rows]
 
     def _decode_any(self, body: bytes) -> Decoded:
         request = _DECODER.decode(body)

@@ -1,6 +1,6 @@
 """A predict request on its way through the service, whatever route or protocol it came by."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol
 
 import msgspec
@@ -10,9 +10,13 @@ from demur.arrays import Floats
 from demur.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
+from demur.service.sent import Sent
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
+
+
+FAILED = "the service failed on this request; its log has the cause"
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -30,8 +34,10 @@ class Refusal(Exception):
         # A lone surrogate from a request's JSON has no UTF-8 form.
         message = str(self).encode(errors="replace").decode()
         reply = Reply(self.status, msgspec.json.encode({"error": message}))
-        if self.status == 429:
+        if self.status in (429, 503):
             reply.headers += ((b"retry-after", b"1"),)
+        elif self.status == 401:
+            reply.headers += ((b"www-authenticate", b"Bearer"),)
         return reply
 
 
@@ -61,6 +67,7 @@ class Decoded(msgspec.Struct, gc=False):
     """Whatever else the codec needs to write the reply."""
     windows: Floats | None = None
     limits: Limits | None = None
+    review_ids: dict[int, str] | None = None
 
     @classmethod
     def of(cls, rows: Rows, parameters: Parameters | None, context: Any = None) -> "Decoded":
@@ -73,6 +80,10 @@ class Codec(Protocol):
     def decode(self, headers: Headers, body: bytes) -> Decoded: ...
 
     def encode(self, request: Decoded, result: "Results", start: int, stop: int) -> Reply: ...
+
+    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+        """Some instances of a request that has been decoded before."""
+        ...
 
 
 class Results:
@@ -90,6 +101,20 @@ class Results:
         return self._answers
 
 
+class NewCase(msgspec.Struct, array_like=True, gc=False):
+    """For the review queue. `instance` and `answer` are JSON."""
+
+    id: str
+    model: str
+    version: str
+    created: float
+    key: str | None
+    deferred: bool
+    audit: bool
+    instance: str
+    answer: str
+
+
 class Job(msgspec.Struct, gc=False):
     codec: Codec
     headers: Headers
@@ -98,3 +123,6 @@ class Job(msgspec.Struct, gc=False):
     arrived: float
     request: Decoded | None = None
     reply: Reply | None = None
+    cases: list[NewCase] | None = None
+    """These must be committed before the reply is sent."""
+    images: dict[str, bytes] | None = None

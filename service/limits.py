@@ -17,6 +17,12 @@ def most_instances(manifest: Manifest) -> int:
     )
 
 
+def too_large(most_bytes: int) -> Refusal:
+    return Refusal(
+        413, f"the body is over the limit of {most_bytes / 2**20:g} MB; send it in parts"
+    )
+
+
 def check_count(count: int, most: int) -> None:
     if not count:
         raise Refusal(422, "the request has no instances; send at least one")

@@ -11,8 +11,8 @@ from demur.columns import CategoryColumn, Column
 from demur.image_input import ImageInput
 from demur.manifest import Input
 from demur.model import Model
+from demur.predictions import PredictReply
 from demur.service.inference_codec import InferReply, InferRequest
-from demur.service.instances_codec import PredictReply
 from demur.service.jobs import Parameters
 from demur.service.limits import most_instances
 from demur.service.registry import Registry, infer_path, predict_path
@@ -22,10 +22,13 @@ from demur.summary import column_words, method_line, policy_line
 Schema = dict[str, Any]
 ERRORS = {
     "400": "The body is not JSON.",
+    "401": "The key is missing or wrong.",
+    "403": "Another site's page sent the request.",
     "413": "The body, or its number of instances, is over the limit.",
     "415": "The body is compressed.",
     "422": "An instance or a parameter cannot be read.",
     "429": "The model's queue is full. Retry after the Retry-After header's seconds.",
+    "503": "The review store is down, or the service is stopping. Retry likewise.",
 }
 
 
@@ -35,13 +38,22 @@ class Error(msgspec.Struct):
     error: str
 
 
-def describe_api(app: FastAPI, registry: Registry) -> Schema:
+def describe_api(app: FastAPI, registry: Registry, with_models: bool) -> Schema:
+    """A caller without a key is told nothing of the models."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     kinds = [Parameters, PredictReply, InferRequest, InferReply, Error]
     _, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
-    paths = {}
-    for name, served in registry.models.items():
+    for unused in ("HTTPValidationError", "ValidationError"):
+        document["components"]["schemas"].pop(unused, None)
+    for operation in (own for path in document["paths"].values() for own in path.values()):
+        operation["responses"].pop("422", None)
+        operation["responses"]["default"] = _response("What is wrong, and what to do.", Error)
+    if registry.access.api_keys or registry.access.review_keys:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    paths = {} if with_models else {"/v1/models/{name}:predict": _any_model()}
+    for name, served in registry.models.items() if with_models else ():
         model = served.model
         request = {
             "schema": _request(model),
@@ -51,7 +63,7 @@ def describe_api(app: FastAPI, registry: Registry) -> Schema:
         if isinstance(model.manifest.input, ImageInput):
             file = {"schema": {"type": "string", "format": "binary"}}
             paths[predict_path(name)]["post"]["requestBody"]["content"]["image/*"] = file
-        if len(registry.models) == 1:
+        if name == registry.default:
             paths["/predict"] = paths[predict_path(name)]
         tensors = {"schema": _reference(InferRequest), "example": _infer_example(model)}
         infer = _operation(model, "open inference", tensors, InferReply)
@@ -60,18 +72,35 @@ def describe_api(app: FastAPI, registry: Registry) -> Schema:
     return document
 
 
-def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
-    def response(description: str, kind: type) -> Schema:
-        content = {"application/json": {"schema": _reference(kind)}}
-        return {"description": description, "content": content}
+def _response(description: str, kind: type) -> Schema:
+    return {
+        "description": description,
+        "content": {"application/json": {"schema": _reference(kind)}},
+    }
 
+
+def _any_model() -> Schema:
+    body = {"type": "object", "properties": {"instances": {"type": "array", "items": {}}}}
+    operation = {
+        "tags": ["predict"],
+        "description": "GET /v1/models/{name} gives the model's inputs and an example.",
+        "parameters": [
+            {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+        ],
+        "requestBody": {"required": True, "content": {"application/json": {"schema": body}}},
+        "responses": {"200": _response("One answer for each instance.", PredictReply)},
+    }
+    return {"post": operation}
+
+
+def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
     operation = {
         "tags": [tag],
         "summary": f"Predict with {model.name}",
         "description": f"{method_line(model.manifest)}\n\n{policy_line(model.manifest)}",
         "requestBody": {"required": True, "content": {"application/json": request}},
-        "responses": {"200": response("One answer for each instance, in order.", reply)}
-        | {status: response(meaning, Error) for status, meaning in ERRORS.items()},
+        "responses": {"200": _response("One answer for each instance, in order.", reply)}
+        | {status: _response(meaning, Error) for status, meaning in ERRORS.items()},
     }
     return {"post": operation}
 

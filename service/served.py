@@ -5,6 +5,7 @@ import collections
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,12 +14,17 @@ from demur.environment import cpu_limit
 from demur.image_input import ImageInput
 from demur.model import Model
 from demur.service import batches
+from demur.service.access import Access
 from demur.service.inference_codec import InferenceCodec
 from demur.service.instances_codec import instances_codec
+from demur.service.intake import Intake
 from demur.service.jobs import Caller, Codec, Headers, Job, Refusal
-from demur.service.limits import most_instances
+from demur.service.limits import most_instances, too_large
 from demur.service.metrics import ModelMetrics
 from demur.service.settings import Settings
+
+if TYPE_CHECKING:
+    from demur.service.reviews.desk import Desk
 
 # Work up to this long runs on the event loop, where it costs no hand-over between threads.
 INLINE_SECONDS = 0.001
@@ -33,9 +39,16 @@ WARM_UP_ROWS = 128
 
 
 class Served:
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model, self.metrics = model, ModelMetrics(model)
-        self.instances, self.inference = instances_codec(model), InferenceCodec(model)
+    def __init__(
+        self, model: Model, settings: Settings, access: Access, desk: "Desk | None" = None
+    ) -> None:
+        self.model, self.metrics, self.works = model, ModelMetrics(model), True
+        self._access, self._desk = access, desk
+        self._intake = None if desk is None else Intake(model, settings.audit_share)
+        self.instances, self.inference = (
+            instances_codec(model),
+            InferenceCodec(model, desk is not None),
+        )
         self._most_body = int(settings.max_body_mb * 2**20)
         self._most_queued = int(settings.max_queue_mb * 2**20)
         self._most_uploading = max(self._most_queued, self._most_body)
@@ -53,9 +66,10 @@ class Served:
 
     def admit(self, headers: Headers, size: int) -> Refusal | None:
         """Why a request with this many bytes would be refused. Ask while reading many."""
+        if (refusal := self._access.to_predict(headers)) is not None:
+            return refusal
         if size > self._most_body:
-            limit = f"{self._most_body / 2**20:g} MB"
-            return Refusal(413, f"the body is over the limit of {limit}; send it in parts")
+            return too_large(self._most_body)
         uploads_full = size > SMALL_UPLOAD_BYTES and self.uploading > self._most_uploading
         if self.metrics.queue_bytes >= self._most_queued or uploads_full:
             return Refusal(429, f"the queue for {self.model.name} is full; retry shortly")
@@ -77,9 +91,6 @@ class Served:
             asyncio.get_running_loop().call_soon(self._dispatch)
         self._arrivals.append(Job(codec, headers, body, caller, time.perf_counter()))
 
-    def close(self) -> None:
-        self._thread.shutdown()
-
     def _dispatch(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
         started, small, rows, budget = time.perf_counter(), [], 0, INLINE_TURN_BYTES
@@ -99,7 +110,7 @@ class Served:
             for job in small:
                 self._enqueue(job)
         elif small:
-            self._finish(small, batches.answer(self.model, small))
+            self._finish(small, batches.answer(self.model, self._intake, small))
         if self._queue:
             self._run_queue()
 
@@ -128,7 +139,9 @@ class Served:
                 taken += len(job.body)
         if jobs:
             self._running, loop = True, asyncio.get_running_loop()
-            work = loop.run_in_executor(self._thread, batches.answer, self.model, jobs)
+            work = loop.run_in_executor(
+                self._thread, batches.answer, self.model, self._intake, jobs
+            )
             work.add_done_callback(functools.partial(self._returned, jobs))
 
     def _returned(self, jobs: list[Job], work: asyncio.Future[batches.Tally]) -> None:
@@ -137,11 +150,15 @@ class Served:
         self._finish(jobs, work.result())
 
     def _finish(self, jobs: list[Job], tally: batches.Tally) -> None:
-        metrics, arrivals = self.metrics, self._reply(jobs)
-        metrics.busy_seconds += tally.ended - tally.started
-        if arrivals:
-            metrics.request_duration_seconds.observe_since(time.perf_counter(), arrivals)
-            metrics.queue_wait_seconds.observe_since(tally.started, arrivals)
+        metrics, started = self.metrics, tally.started
+        if self._desk is not None and (stored := [job for job in jobs if job.cases]):
+            jobs = [job for job in jobs if not job.cases]
+            self._desk.keep(self.model, stored, functools.partial(self._reply, started=started))
+        self._reply(jobs, started)
+        metrics.busy_seconds += tally.ended - started
+        metrics.observe_novelty(tally.novelty)
+        if tally.works is not None:
+            self.works = tally.works
         if tally.rows:
             metrics.inference_duration_seconds.observe(tally.inference_seconds)
             metrics.batch_size.observe(tally.rows)
@@ -150,8 +167,8 @@ class Served:
             for code in set(tally.codes):
                 metrics.by_code[code] += tally.codes.count(code)
 
-    def _reply(self, jobs: list[Job]) -> list[float]:
-        """Returns when each of the answered ones arrived, in order."""
+    def _reply(self, jobs: list[Job], started: float = 0) -> None:
+        """`started` is when their batch did."""
         arrivals = []
         for job in jobs:
             if (reply := job.reply) is None:
@@ -161,7 +178,10 @@ class Served:
                 arrivals.append(job.arrived)
             else:
                 self.metrics.errors[reply.status] += 1
-        return sorted(arrivals)
+        if arrivals:
+            arrivals.sort()
+            self.metrics.request_duration_seconds.observe_since(time.perf_counter(), arrivals)
+            self.metrics.queue_wait_seconds.observe_since(started, arrivals)
 
 
 def _warm_up(model: Model) -> tuple[int, int]:

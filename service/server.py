@@ -4,60 +4,105 @@ import asyncio
 import contextlib
 import functools
 import gc
-import logging
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import uvicorn
 
 from demur.errors import DemurError
 from demur.files import PathLike
+from demur.service.access import Access
 from demur.service.app import create_app
 from demur.service.fast_lane import FastLane
+from demur.service.logs import log, start_logging
 from demur.service.registry import Registry
 from demur.service.settings import Settings
 
 SHUTDOWN_SECONDS = 25
+# At shutdown, an open connection has this long to deliver a request that is on its way.
+LAST_CALL_SECONDS = 1.0
 BACKLOG = 2_048
-log = logging.getLogger("demur")
 
 
 class PromptServer(uvicorn.Server):
-    """Takes in every waiting connection ten times a second.
+    """Takes in every waiting connection ten times a second, and before it stops listening.
 
     uvloop accepts one for each turn of the loop. Under overload turns are long, and a health
     probe would wait for seconds behind a crowd that is still connecting.
     """
 
-    def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
+    def __init__(self, config: uvicorn.Config, listener: socket.socket, registry: Registry) -> None:
         super().__init__(config)
-        self._listener = listener
+        self._listener, self._registry = listener, registry
         listener.setblocking(False)
 
+    async def main_loop(self) -> None:
+        desk = self._registry.desk
+        chores = [self._registry.watch(), *([] if desk is None else [desk.keep_tidy()])]
+        tasks = list(map(asyncio.create_task, chores))
+        await super().main_loop()
+        for task in tasks:
+            task.cancel()
+
     async def on_tick(self, counter: int) -> bool:
+        await self._join(self._waiting())
+        return await super().on_tick(counter)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Draining")
+        self._registry.draining = self.server_state.lame_duck = True
+        for connection in list(self.server_state.connections):
+            connection.retire(within=0)
+        await self._wait(self._registry.settings.drain_seconds, lambda: True)
+        waiting = self._waiting()
+        for listener in (*self.servers, self._listener):
+            listener.close()
+        await self._join(waiting)
+        await self._wait(LAST_CALL_SECONDS, lambda: bool(self.server_state.connections))
+        await super().shutdown(sockets)
+
+    async def _wait(self, seconds: float, while_: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and while_() and not self.force_exit:
+            await asyncio.sleep(0.02)
+
+    def _waiting(self) -> list[socket.socket]:
+        accepted = []
+        with contextlib.suppress(OSError):
+            for _ in range(BACKLOG):
+                accepted.append(self._listener.accept()[0])
+        return accepted
+
+    async def _join(self, accepted: list[socket.socket]) -> None:
         lane = functools.partial(
             cast(Any, self.config.http),
             config=self.config,
             server_state=self.server_state,
             app_state={},
         )
-        loop, joining = asyncio.get_running_loop(), []
-        with contextlib.suppress(OSError):
-            for _ in range(BACKLOG):
-                joining.append(loop.connect_accepted_socket(lane, self._listener.accept()[0]))
+        loop = asyncio.get_running_loop()
+        joining = [loop.connect_accepted_socket(lane, own) for own in accepted]
         await asyncio.gather(*joining, return_exceptions=True)
-        return await super().on_tick(counter)
 
 
 def serve(paths: Sequence[PathLike], settings: Settings) -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    with contextlib.closing(Registry(paths, settings)) as registry, _listen(settings) as listener:
+    start_logging()
+    access = Access(settings)
+    with contextlib.ExitStack() as stack:
+        desk = None
+        if settings.reviews is not None:
+            from demur.service.reviews.desk import Desk
+
+            desk = stack.enter_context(contextlib.closing(Desk(settings)))
+        registry = Registry(paths, settings, access, desk)
+        listener = stack.enter_context(_listen(settings))
         config = uvicorn.Config(
             create_app(registry),
-            http=cast(Any, functools.partial(FastLane, registry.routes)),
+            http=cast(Any, functools.partial(FastLane, registry)),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -70,7 +115,7 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         config.load()
-        server = PromptServer(config, listener)
+        server = PromptServer(config, listener, registry)
         # uvicorn raises the signal again after it has drained, and that is a clean exit.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)

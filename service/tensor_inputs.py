@@ -10,9 +10,10 @@ from demur.image_input import ImageInput
 from demur.instances import InstanceReader
 from demur.model import Model
 from demur.service.jobs import Refusal
+from demur.service.sent import KEY
 from demur.service.tensors import Tensor
 
-MATRIX, KEY = "inputs", "key"
+MATRIX = "inputs"
 Parts = dict[str, tuple[Tensor, memoryview]]
 """Each tensor by name, with its share of the binary data."""
 
@@ -49,7 +50,10 @@ class TensorReader:
         if self._own is None:
             cells = self._cells(parts, count)
             if isinstance(cells, list):
-                cells = np.fromiter(cells, object, len(cells))
+                # Here NaN is a missing value, as null is there.
+                cells = np.fromiter((None if c != c else c for c in cells), object, len(cells))
+            elif np.isnan(cells).any():
+                cells = np.where(np.isnan(cells), None, cells)  # type: ignore[call-overload]
             return cells.reshape(count, -1)
         tensor, data = self._only(parts) or _named(parts, [self._own.name])[0]
         if tensor.shape != [count, *self._own.shape]:
@@ -63,7 +67,7 @@ class TensorReader:
 
     def _only(self, parts: Parts) -> tuple[Tensor, memoryview] | None:
         """A request's one tensor, unless that is one of a table's columns."""
-        names = [name for name in parts if name != KEY]
+        names = [name for name in parts if name != KEY or KEY in self._model.columns]
         alone = len(names) == 1 and (self._own is not None or names[0] not in self._model.columns)
         return parts[names[0]] if alone else None
 

@@ -8,6 +8,7 @@ from demur.local_server import local_server
 from demur.simulated import braking
 from tests.figures import TINY, write_people, write_rooms
 from tests.helpers import plane
+from tests.postgres import Postgres, programs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -74,3 +75,18 @@ def pose(pictures):
 @pytest.fixture(scope="session")
 def depth(pictures):
     return demur.load(pictures / "depth.onnx")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if programs() is None and not os.environ.get("CI"):
+        pytest.skip("PostgreSQL is not installed")
+    with Postgres() as running:
+        yield running
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/reviews.db"
+    return request.getfixturevalue("postgres").new_database()

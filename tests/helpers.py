@@ -10,8 +10,11 @@ import numpy as np
 import polars as pl
 from prometheus_client.parser import text_string_to_metric_families
 
+from demur.local_server import local_server
+
 ROOT = Path(__file__).parents[1]
 ORDINARY = {"speed_kmh": 50, "slope_percent": 0, "surface": "dry", "tread_mm": 6}
+WILD = ORDINARY | {"speed_kmh": 320}
 FIELDS = ("prediction", "aleatoric", "epistemic", "lower", "upper", "novelty")
 
 
@@ -72,3 +75,33 @@ def assert_same_answers(first, second, rtol=1e-4):
         np.testing.assert_allclose(getattr(first, field), getattr(second, field), rtol, 1e-4)
     np.testing.assert_allclose(first.novelty, second.novelty, atol=0.02)
     assert first.reason.tolist() == second.reason.tolist()
+
+
+def with_reviews(model, database, *options, audits=0):
+    return local_server([model, "--reviews", database, "--audit-share", audits, *options])
+
+
+def defer(server, instances=(WILD,), headers=None, path="/predict", **parameters):
+    """Each instance's review id."""
+    reply = call(server, path, {"instances": list(instances), "parameters": parameters}, headers)
+    assert reply.status == 200, reply.body
+    return [answer.get("review_id") for answer in reply.json()["predictions"]]
+
+
+def claim(server, reviewer="ada", **filters):
+    reply = call(server, "/v1/reviews/claim", {"reviewer": reviewer} | filters)
+    assert reply.status == 200, reply.body
+    return reply.json()["review"]
+
+
+def decide(server, review_id, decision, reviewer="ada", **more):
+    body = {"reviewer": reviewer, "decision": decision} | more
+    return call(server, f"/v1/reviews/{review_id}/decision", body)
+
+
+def review(server, review_id):
+    return call(server, f"/v1/reviews/{review_id}").json()
+
+
+def log_records(server):
+    return [json.loads(line) for line in server.log]

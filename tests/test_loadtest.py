@@ -81,16 +81,16 @@ def slow_url():
 
 def test_latency_counts_from_when_a_request_was_due(slow_url):
     # Forty requests are due within 0.2 s, and one connection needs 0.8 s for them.
-    load = generate(slow_url, [b"200"], 1, 0.2, 200)
+    load = generate(slow_url, {}, [b"200"], 1, 0.2, 200)
     assert len(load.latencies) == 40
     assert np.max(load.latencies) > 0.55
 
 
 def test_a_low_rate_is_reported_as_it_was(slow_url):
-    load = generate(slow_url, [b"200"], 1, 0.2, 0.01)
+    load = generate(slow_url, {}, [b"200"], 1, 0.2, 0.01)
     assert len(load.latencies) / load.seconds == pytest.approx(0.01)
 
 
 def test_errors_are_counted_apart(slow_url):
-    load = generate(slow_url, [b"200", b"429"], 2, 0.2, 100)
+    load = generate(slow_url, {}, [b"200", b"429"], 2, 0.2, 100)
     assert (len(load.latencies), load.errors) == (10, {"429": 10})

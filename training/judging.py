@@ -75,7 +75,7 @@ def judge(
         "score": decider.scores(estimate).max(axis=1),
     }
     if policy.tolerance:
-        excess = decider.excess(estimate, truth)
+        excess = decider.excess(estimate.prediction, truth, outputs.sites, outputs.windows)
         by_row["missed"] = np.where(np.isnan(excess), np.nan, excess > 1)
     sites, by_site = truth[0, ..., 0].size if len(truth) else 1, {}
     if outputs.sites is not None:

@@ -1,9 +1,11 @@
 """Decides what each column of a training table holds, and which are no use as inputs."""
 
 import collections
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -30,6 +32,16 @@ class ColumnOptions:
     categorical: Names = ()
     numeric: Names = ()
     split_by: str | None = None
+    corrections: Any = ()
+    """More data of the same kind, or several paths, that is fitted and never held out."""
+
+    @property
+    def more(self) -> list[Any]:
+        given = self.corrections
+        paths = isinstance(given, list | tuple) and all(
+            isinstance(x, str | os.PathLike) for x in given
+        )
+        return list(given) if paths else [given]
 
     def refuse(self, data: str, *options: str) -> None:
         for option in options:

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
 from demur import summary
-from demur.arrays import Floats, Indices
+from demur.arrays import Flags, Floats, Indices
 from demur.cells import fold
+from demur.coco import SOURCE
 from demur.columns import (
     CategoryColumn,
     Column,
@@ -20,6 +21,7 @@ from demur.columns import (
     Problem,
     Rows,
     as_instance,
+    match_names,
 )
 from demur.encode import LARGEST_VALUE
 from demur.errors import DemurError, listed, quoted
@@ -27,7 +29,7 @@ from demur.manifest import Manifest, Target
 from demur.tables.frames import FrameReader
 from demur.tables.options import ReadOptions
 from demur.tables.source import open_table
-from demur.tables.table import Batch, Table
+from demur.tables.table import Batch
 from demur.targets import Units
 from demur.training import kinds
 from demur.training.provenance import table_hashes
@@ -49,6 +51,7 @@ class Labelled:
     numbers: Indices
     grouped_by: Callable[[str, str], Groups]
     """From a column's name, and the option that gave it."""
+    fit_only: Flags
     groups: Groups | None = None
     sites: None = None
 
@@ -92,6 +95,33 @@ class Loaded:
         if _ends_with_totals(self.batch.frame):
             say(f"Skipped row {self.batch.numbers[-1]}, which holds totals.")
             self.batch = Batch(self.batch.frame.head(-1), self.batch.numbers[:-1])
+        self.marks = [name for name in self.table.names if fold(name) == SOURCE]
+        self.fit_only = np.zeros(len(self.batch.frame), bool)
+        for name in self.marks:
+            sources = self.batch.frame[name].cast(pl.String).str.strip_chars().str.to_lowercase()
+            self.fit_only = (sources == "review").fill_null(False).to_numpy()
+        self.marks += [
+            name for name in self.table.names if self.marks and fold(name) == "review_id"
+        ]
+
+    def as_corrections(self) -> Self:
+        self.fit_only = np.ones_like(self.fit_only)
+        return self
+
+    def without_corrections(self) -> Self:
+        keep = unbiased(self.fit_only, self.table.label, self.say)
+        self.batch = Batch(self.batch.frame.filter(keep), self.batch.numbers[keep])
+        self.fit_only = self.fit_only[keep]
+        return self
+
+    def cells(self, name: str) -> pl.Series:
+        """As text."""
+        try:
+            return self.batch.frame[match_names([name.strip()], self.table.names)[0]].cast(
+                pl.String
+            )
+        except DemurError as error:
+            raise DemurError(f"{self.table.label}: {error}") from None
 
     def read(self, columns: Sequence[Column], hint: str = "") -> tuple[Floats, list[Column]]:
         reader = FrameReader(self.table, columns, self.options)
@@ -131,10 +161,24 @@ class Loaded:
         return Groups(column.name, self.read([column])[0][keep, 0], levels)
 
 
-def read_for_training(loaded: Loaded, asked: kinds.ColumnOptions) -> Labelled:
+def unbiased(from_review: Flags, label: str, say: Say) -> Flags:
+    """The rows that may calibrate or evaluate. People saw the others because they were hard."""
+    if from_review.all():
+        raise DemurError(
+            f"{label} holds corrections of deferred cases, which are no fair sample; "
+            "give them to `train --corrections`, and measure on `reviews export --audits`"
+        )
+    if from_review.any():
+        say(f"Skipped {from_review.sum():,} corrections of deferred cases: no fair sample.")
+    return ~from_review
+
+
+def read_for_training(
+    loaded: Loaded, more: Sequence[Loaded], asked: kinds.ColumnOptions
+) -> Labelled:
     options, say = loaded.options, loaded.say
     table, frame, markers = loaded.table, loaded.batch.frame, options.markers
-    targets, ignored, categorical, numeric, split_by = column_roles(table, asked)
+    targets, ignored, categorical, numeric, split_by = column_roles(loaded, asked)
     kind = {
         name: "category" if name in categorical else kinds.kind_of(frame[name], markers)
         for name in table.names
@@ -151,8 +195,15 @@ def read_for_training(loaded: Loaded, asked: kinds.ColumnOptions) -> Labelled:
         say(f"Predicting the last column, {listed(targets)}; --target names another.")
     inputs = [name for name in kind if name not in targets]
     inputs = [name for name in inputs if name not in split_by or kind[name] == "date"]
+
+    def with_corrections(name: str) -> pl.Series:
+        """These may bring a new category."""
+        others = [own.cells(name) for own in more if fold(name) in map(fold, own.table.names)]
+        joins = others and kind[name] == "category"
+        return pl.concat([loaded.cells(name), *others]) if joins else frame[name]
+
     drafts = [
-        kinds.draft_column(frame[name], kind[name], markers, literal=name in categorical)
+        kinds.draft_column(with_corrections(name), kind[name], markers, literal=name in categorical)
         for name in targets + inputs
     ]
     values, drafts = loaded.read(drafts, ", --categorical or --ignore")
@@ -160,7 +211,7 @@ def read_for_training(loaded: Loaded, asked: kinds.ColumnOptions) -> Labelled:
 
     used = []
     for at, name in enumerate(inputs, len(targets)):
-        why = kinds.why_useless(drafts[at], values[keep, at])
+        why = kinds.why_useless(drafts[at], values[keep & ~loaded.fit_only, at])
         only_number = len(inputs) == 1 and kind[name] == "number"
         if why is None or (why != "it is empty" and (name in numeric or only_number)):
             used.append(at)
@@ -168,14 +219,30 @@ def read_for_training(loaded: Loaded, asked: kinds.ColumnOptions) -> Labelled:
             say(f"Left out {quoted(name.strip())}: {why}.")
     if not used:
         raise DemurError(f"{table.label} has no column to predict {listed(targets)} from")
+    read = [*range(len(targets)), *used]
+    parts = [
+        values[np.ix_(keep, np.array(read))],
+        *(own.read([drafts[at] for at in read])[0] for own in more),
+    ]
+    keeps = [
+        keep,
+        *(own.labelled_rows(v[:, : len(targets)]) for own, v in zip(more, parts[1:], strict=True)),
+    ]
+    values = (
+        np.concatenate([parts[0], *(v[k] for v, k in zip(parts[1:], keeps[1:], strict=True))])
+        if more
+        else parts[0]
+    )
+    pairs = list(zip((loaded, *more), keeps, strict=True))
     return Labelled(
         table.label,
         [drafts[at] for at in used],
-        values[np.ix_(keep, np.array(used))],
+        values[:, len(targets) :],
         [draft for draft in drafts[: len(targets)] if isinstance(draft, NumberColumn)],
-        values[keep, : len(targets)],
-        loaded.batch.numbers[keep],
+        values[:, : len(targets)],
+        np.concatenate([own.batch.numbers[kept] for own, kept in pairs]),
         functools.partial(loaded.groups, keep),
+        np.concatenate([own.fit_only[kept] for own, kept in pairs]),
         loaded.groups(keep, asked.split_by, "--split-by") if asked.split_by else None,
     )
 
@@ -192,17 +259,21 @@ def read_for_model(loaded: Loaded, manifest: Manifest) -> Labelled:
         values[keep, : len(targets)],
         loaded.batch.numbers[keep],
         functools.partial(loaded.groups, keep),
+        loaded.fit_only[keep],
     )
 
 
 def column_roles(
-    table: Table, asked: kinds.ColumnOptions, never_target: str = ""
+    loaded: Loaded, asked: kinds.ColumnOptions, never_target: str = ""
 ) -> list[list[str]]:
     """The columns that are targets, ignored, categorical, numeric and split by."""
+    table = loaded.table
+    unbiased(loaded.fit_only, table.label, lambda text: None)
     roles = {
         option: kinds.find_columns(getattr(asked, option), table.names, f"--{option}")
         for option in ("target", "ignore", "categorical", "numeric")
     }
+    roles["ignore"] += loaded.marks
     roles["split-by"] = kinds.find_columns(asked.split_by, table.names, "--split-by")
     if len(roles["split-by"]) > 1:
         raise DemurError("--split-by takes one column")

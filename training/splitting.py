@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from demur.arrays import Codes, Floats, Indices
+from demur.arrays import Codes, Flags, Floats, Indices
 from demur.errors import DemurError, quoted
 
 FIT, TUNE, CERTIFY, TRIAL = range(4)
@@ -23,6 +23,10 @@ class Groups(NamedTuple):
     """What each key stands for, or None where the keys are dates."""
     few: bool = False
     """Even a handful of groups will do, as with the actors of a motion-capture set."""
+
+    def of(self, rows: Flags) -> "Groups":
+        """Corrections come last, and may have no keys."""
+        return self._replace(keys=self.keys[rows[: len(self.keys)]])
 
 
 class Partition(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from demur.arrays import Codes, Floats
+from demur.arrays import Codes, Floats, Indices
 from demur.columns import Rows
 from demur.encode import Encoder
 from demur.errors import DemurError
@@ -18,12 +18,17 @@ from demur.training.table_fit import TableFit, size_for
 
 
 def fit_table(
-    table: Labelled, roles: Codes, options: FitOptions, rng: np.random.Generator, run: Run
+    table: Labelled,
+    roles: Codes,
+    units: Indices,
+    options: FitOptions,
+    rng: np.random.Generator,
+    run: Run,
 ) -> Fitted:
     if options.multivariate:
         _check_joint_targets(table.targets)
     fit = roles == splitting.FIT
-    unit = splitting.units(len(table), table.groups)[fit]
+    unit = units[fit]
     values, truth = table.values, table.targets[fit]
     ranks = describe.normal_ranks(table.targets, fit)
     table.columns = columns = describe.describe_all(table.columns, values, fit, ranks)

@@ -52,7 +52,7 @@ def fit_policy(
     decider, estimate = Decider(policy), Finisher(targets, final).estimate(outputs)
     by_target, dof = decider.scores(estimate), np.array(tuned.dof)
     scores = np.where(estimate.novelty > MAX_NOVELTY, np.inf, by_target.max(axis=1))
-    excess = decider.excess(estimate, truth)
+    excess = decider.excess(estimate.prediction, truth, outputs.sites, outputs.windows)
     tune, trials = roles == TUNE, (roles == TRIAL) & ~np.isnan(excess)
     if outputs.sites is None:
         hits = 1 - 2 * np.asarray(stats.t.sf(np.sqrt(dof / (dof - 2)) / by_target[tune], dof))

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from demur.arrays import Codes
 from demur.environment import cpu_limit
 from demur.errors import DemurError
 from demur.files import PathLike, check_destination
 from demur.keywords import sort_options
-from demur.manifest import Manifest, Training
+from demur.manifest import Manifest, Split, Training
 from demur.methods import METHODS
 from demur.model import Graph, Model
 from demur.progress import notice, progress_bar
@@ -28,7 +29,6 @@ from demur.training.data.own import OwnModule
 from demur.training.example_fit import ExampleFit
 from demur.training.export import export
 from demur.training.kinds import ColumnOptions
-from demur.training.labelled import Labelled
 from demur.training.model_file import with_manifest
 from demur.training.options import DEFAULT_LEVEL, FitOptions, PolicyOptions
 from demur.training.provenance import Fingerprint
@@ -78,7 +78,7 @@ def _train(
     )
     first = ranks.rank() == 0
     if out is not None and first:
-        check_destination(out, data)
+        check_destination(out, data, *asked.more)
     quiet = quiet or not first
     labelled = open_for_training(data, own, asked, fitting, reading, lambda t: notice(t, quiet))
     names = labelled.target_names
@@ -87,45 +87,52 @@ def _train(
     certifying = policy.tolerances(names, labelled.sites) is not None
     policy.limits(names, METHODS[fitting.method].parts)
     rng, level = np.random.default_rng(fitting.seed), policy.level or DEFAULT_LEVEL
-    partition = splitting.split_for_training(len(labelled), level, certifying, labelled.groups, rng)
+    free = ~labelled.fit_only
+    groups = labelled.groups and labelled.groups.of(free)
+    partition = splitting.split_for_training(int(free.sum()), level, certifying, groups, rng)
+    roles, unit = np.full(len(free), splitting.FIT, np.uint8), np.arange(len(free)) + len(free)
+    roles[free], unit[free] = partition.roles, splitting.units(len(partition.roles), groups)
 
     threads = cpu_limit() if isinstance(labelled, Examples) else MOST_TABLE_THREADS
     with ranks.joined():
         with _repeatable(fitting.seed, threads), progress_bar("Training", quiet) as advance:
-            run = Run(
-                out, (fitting, partition.roles.tobytes()), lambda t: notice(t, quiet), advance
-            )
+            run = Run(out, (fitting, roles.tobytes()), lambda t: notice(t, quiet), advance)
             if isinstance(labelled, Examples):
-                fitted = ExampleFit(labelled, partition.roles, fitting, run).run()
+                fitted = ExampleFit(labelled, roles, fitting, run).run()
             else:
-                fitted = fit_table(labelled, partition.roles, fitting, rng, run)
-            graph = _graph(fitted, labelled, partition, fitting) if first else None
+                fitted = fit_table(labelled, roles, unit, fitting, rng, run)
+            graph = (
+                _graph(
+                    fitted,
+                    roles,
+                    Fingerprint(fitted.hashes[free]).record(partition, groups),
+                    fitting,
+                )
+                if first
+                else None
+            )
         if graph is None:
             return Model(ranks.from_first(b""), "model" if out is None else Path(out).stem)
-        split = graph.manifest.training.split
+        split, folds = graph.manifest.training.split, np.zeros_like(roles)
+        folds[free] = partition.folds
+        partition = splitting.Partition(roles, folds)
         model = calibrate_and_save(graph, labelled, partition, split, policy, out, run.finish)
         ranks.from_first(model.graph.runner.content)
         return model
 
 
-def _graph(
-    fitted: Fitted,
-    labelled: Labelled | Examples,
-    partition: splitting.Partition,
-    options: FitOptions,
-) -> Graph:
-    fingerprint = Fingerprint(fitted.hashes)
-    fitted_hashes, repeat_share = fingerprint.sample_fitted(partition.roles)
+def _graph(fitted: Fitted, roles: Codes, split: Split, options: FitOptions) -> Graph:
+    fitted_hashes, repeat_share = Fingerprint(fitted.hashes).sample_fitted(roles)
     manifest = Manifest(
         method=options.method,
         sampling="mc_dropout" if options.masks else "single_pass",
         multivariate=options.multivariate,
         training=Training(
             seed=options.seed,
-            rows=len(labelled),
-            fit_rows=int(np.count_nonzero(partition.roles == splitting.FIT)),
+            rows=len(roles),
+            fit_rows=int(np.count_nonzero(roles == splitting.FIT)),
             steps=fitted.progress.kept_step,
-            split=fingerprint.record(partition, labelled.groups),
+            split=split,
             fitted_hashes=fitted_hashes,
             repeat_share=repeat_share,
         ),

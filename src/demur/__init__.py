@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from demur.errors import DemurError
+from demur.errors import DemurError, Unreachable
 
 if TYPE_CHECKING:
     from demur.model import Model, load
     from demur.predictions import Predictions
+    from demur.remote.client import Client
     from demur.scoring import score
     from demur.training.calibrate import calibrate
     from demur.training.evaluate import evaluate
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Client",
     "DemurError",
     "Model",
     "Predictions",
+    "Unreachable",
     "calibrate",
     "evaluate",
     "load",
@@ -28,6 +31,7 @@ __all__ = [
 
 # Imported on first use, so that serving never loads torch and --help stays quick.
 _HOMES = {
+    "Client": "demur.remote.client",
     "Model": "demur.model",
     "load": "demur.model",
     "Predictions": "demur.predictions",

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,12 +11,16 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from demur.arrays import Floats
+from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.files import listed_path
-from demur.image_input import Box, read_box
+from demur.image_input import BOX_MARGIN, Box, read_box
+from demur.sites import Joints
 
+SOURCE = "demur_source"
+"""A column or key. Where it is "review", the label is from a deferred case: a biased sample."""
 Id = int | str
+_LISTS = "records", "numbers", "places", "paths", "boxes"
 SOLID_KEYS = "keypoints_3d", "joints_3d", "keypoints3d"
 
 
@@ -41,16 +45,13 @@ class People:
     records: list[dict[str, Any]]
     """Each annotation, over its image's own fields."""
     numbers: list[int]
+    places: list[str]
     paths: list[Path]
     boxes: list[Box | None]
     joints: Floats
     """[people, joints, 2], with NaN where a joint is not labelled."""
     solid: Floats | None
     """The same in 3D."""
-
-    @property
-    def places(self) -> list[str]:
-        return [_place(self.label, n, r) for n, r in zip(self.numbers, self.records, strict=True)]
 
     def labelled(self, say: Callable[[str], None]) -> Self:
         crowds = np.array([bool(record.get("iscrowd")) for record in self.records], bool)
@@ -59,12 +60,32 @@ class People:
             raise DemurError(f"{self.label}: no annotation has a labelled joint")
         if skipped := len(self.records) - len(keep):
             say(f"Skipped {skipped:,} annotations of crowds, or without a labelled joint.")
-        lists: Any = {
-            name: [getattr(self, name)[row] for row in keep]
-            for name in ("records", "numbers", "paths", "boxes")
-        }
-        solid = None if self.solid is None else self.solid[keep]
-        return replace(self, joints=self.joints[keep], solid=solid, **lists)
+        return self.take(keep)
+
+    def take(self, rows: Indices) -> Self:
+        lists: Any = {name: [getattr(self, name)[row] for row in rows] for name in _LISTS}
+        solid = None if self.solid is None else self.solid[rows]
+        return replace(self, joints=self.joints[rows], solid=solid, **lists)
+
+    @property
+    def from_review(self) -> Flags:
+        return np.array([record.get(SOURCE) == "review" for record in self.records], bool)
+
+    def as_corrections(self) -> Self:
+        return replace(self, records=[record | {SOURCE: "review"} for record in self.records])
+
+    def joined(self, others: Sequence[Self]) -> Self:
+        for other in others:
+            if other.solid is None:
+                other.solid = np.full((*other.joints.shape[:2], 3), np.nan)
+            if other.names != self.names:
+                raise DemurError(f"{other.label} must have the keypoints of {self.label}")
+        every = [self, *others]
+        lists: Any = {name: [x for own in every for x in getattr(own, name)] for name in _LISTS}
+        solid = None if self.solid is None else np.concatenate([own.solid for own in every])  # type: ignore[arg-type]
+        return replace(
+            self, joints=np.concatenate([own.joints for own in every]), solid=solid, **lists
+        )
 
     def check_sizes(self, sizes: np.ndarray) -> None:
         """Labels made on a turned or resized copy of an image would all be in the wrong place."""
@@ -120,7 +141,36 @@ def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> Peop
     numbers, records, paths, boxes, joints, solid = map(list, zip(*rows, strict=True))
     solids = None if np.isnan(solid).all() else np.array(solid)
     limbs = _limbs(posed[0].skeleton, len(names))
-    return People(label, names, limbs, records, numbers, paths, boxes, np.array(joints), solids)
+    places = [_place(label, *pair) for pair in zip(numbers, records, strict=True)]
+    return People(
+        label, names, limbs, records, numbers, places, paths, boxes, np.array(joints), solids
+    )
+
+
+def as_coco(people: Sequence[dict[str, Any]], sites: Joints) -> dict[str, Any]:
+    """Each person has an `image`, its `size`, a `box` or None, and `joints`, NaN if unknown."""
+    images, annotations = [], []
+    for number, person in enumerate(people, 1):
+        rest = dict(person)
+        (width, height), joints, box = rest.pop("size"), rest.pop("joints"), rest.pop("box")
+        images.append(
+            {"id": number, "file_name": rest.pop("image"), "width": width, "height": height}
+        )
+        if box is None:
+            # The box whose window is the one that the model took of the whole image.
+            side = max(width, height) / BOX_MARGIN
+            across, down = min(side, width), min(side, height)
+            box = (width - across) / 2, (height - down) / 2, across, down
+        keys = {"keypoints": joints[:, :2]} | (
+            {SOLID_KEYS[0]: joints} if joints.shape[1] > 2 else {}
+        )
+        for key, points in keys.items():
+            known = ~np.isnan(points).any(axis=1, keepdims=True)
+            rest[key] = np.where(known, np.c_[points, 2 * known], 0).ravel().tolist()
+        annotations.append({"id": number, "image_id": number, "category_id": 1, "bbox": box} | rest)
+    skeleton = [[one + 1, other + 1] for one, other in sites.skeleton]
+    category = {"id": 1, "name": "person", "keypoints": sites.names, "skeleton": skeleton}
+    return {"images": images, "annotations": annotations, "categories": [category]}
 
 
 def _person(

@@ -81,6 +81,11 @@ def _session(graph: bytes, provider: object) -> Session:
     # The runner gives each core a slice of the batch, which beats splitting small operators.
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
+    # A graph may name files that hold its weights. Under this folder, there are none.
+    options.add_session_config_entry(
+        "session.model_external_initializers_file_folder_path", os.devnull
+    )
+    options.add_session_config_entry("session.load_model_format", "ONNX")
     return ort.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 

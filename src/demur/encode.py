@@ -48,7 +48,7 @@ class Encoder:
         self._per_scale = np.array([1 / c.scale for _, c in numbers])
         self._codes = {at: _codes(c) for at, c in ordered if isinstance(c, CategoryColumn)}
         self._clocks = {at: c for at, c in ordered if isinstance(c, DateColumn | TimeColumn)}
-        self._low, self._high = np.array([_familiar_range(c) for c in columns]).T.copy()
+        self._low, self._high = np.array([familiar_range(c) for c in columns]).T.copy()
         self._optional = np.array([c.optional for c in columns])
 
         widths = {at: codes.shape[1] for at, codes in self._codes.items()}
@@ -101,7 +101,7 @@ class Encoder:
         }
 
 
-def _familiar_range(column: Column) -> tuple[float, float]:
+def familiar_range(column: Column) -> tuple[float, float]:
     """Outside it, a value is novel whatever the rest of its row."""
     if isinstance(column, CategoryColumn):
         return 0, len(column.levels) - 1 + column.pooled

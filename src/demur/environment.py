@@ -6,7 +6,11 @@ import importlib.util
 
 from demur.errors import DemurError
 
-EXTRAS = {"train": ("torch", "onnx", "onnxscript", "scipy", "matplotlib"), "vision": ("timm",)}
+EXTRAS = {
+    "train": ("torch", "onnx", "onnxscript", "scipy", "matplotlib"),
+    "vision": ("timm",),
+    "postgres": ("psycopg",),
+}
 
 
 @functools.cache

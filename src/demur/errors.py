@@ -1,4 +1,4 @@
-"""The one exception that demur raises for something a user can put right."""
+"""The exceptions that demur raises for something a user can put right."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class DemurError(ValueError):
     """Says what is wrong, where, and what to do, in one line."""
+
+
+class Unreachable(DemurError):
+    """A service gave no answer, even after the retries. Later it may."""
 
 
 def quoted(value: object, limit: int = 60) -> str:

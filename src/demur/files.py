@@ -59,11 +59,17 @@ def model_files(paths: Sequence[PathLike]) -> list[Path]:
     """The files named, and the model files in any folder named."""
     found = []
     for path in map(Path, paths):
-        inside = sorted(path.glob("[!.]*.onnx")) if path.is_dir() else [path]
-        if not inside:
+        if not (inside := files_in(path)):
             raise DemurError(f"there is no .onnx file in {path}")
         found += inside
     return found
+
+
+def files_in(path: Path) -> list[Path]:
+    try:
+        return sorted(path.glob("[!.]*.onnx")) if path.is_dir() else [path]
+    except OSError:
+        return [path]
 
 
 def listed_path(folder: Path, name: str) -> Path:

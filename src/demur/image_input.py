@@ -159,14 +159,14 @@ def _parts(instance: Any) -> tuple[Source, Box | None]:
         box = read_box(by_name.get("box", by_name.get("bbox")))
         instance = by_name.get(ImageInput.name, instance)
     if isinstance(instance, Mapping) and isinstance(text := instance.get("b64"), str):
-        return _decoded(text), box
+        return from_base64(text), box
     if isinstance(instance, bytes | os.PathLike | Image.Image | np.ndarray):
         return instance, box
     never = "; a URL or a path is never opened" * isinstance(instance, str)
     raise DemurError(f"there is no image in it; send {_SHAPE}{never}")
 
 
-def _decoded(text: str) -> bytes:
+def from_base64(text: str) -> bytes:
     """Takes line breaks, the URL alphabet, a data URL's prefix and missing padding."""
     try:
         return base64.urlsafe_b64decode(text.rpartition(",")[2] + "==")

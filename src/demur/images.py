@@ -49,7 +49,10 @@ class Photo:
             width, height = self._image.size
             if not 0 < width * height <= MOST_PIXELS:
                 raise DemurError(_too_large(f"{width:,} x {height:,} pixels"))
-            self.area = width * height
+            self.area, self.format = (
+                width * height,
+                str(self._image.format).lower().replace("mpo", "jpeg"),
+            )
 
     def upright_size(self) -> tuple[int, int]:
         """A PNG may keep its orientation after its pixels, so this can decode it."""

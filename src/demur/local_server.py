@@ -1,6 +1,8 @@
 """A real `demur serve` on loopback, for as long as a block runs."""
 
 import contextlib
+import json
+import os
 import subprocess
 import sys
 import threading
@@ -26,7 +28,11 @@ def local_server(
     """`arguments` follow `serve`. `command` starts demur, by default with this Python."""
     start = [*(command or (sys.executable, "-m", "demur")), "serve", *map(str, arguments)]
     address = ["--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen([*start, *address], stderr=subprocess.PIPE, text=True) as process:
+    # Settings that are meant for a real service, such as its review database, stay out.
+    variables = {n: value for n, value in os.environ.items() if not n.startswith("DEMUR_")}
+    with subprocess.Popen(
+        [*start, *address], stderr=subprocess.PIPE, text=True, env=variables
+    ) as process:
         lines = iter(process.stderr or ())
         log: list[str] = []
         reader = threading.Thread(target=log.extend, args=(lines,), daemon=True)
@@ -39,7 +45,7 @@ def local_server(
                 why = log[-1].strip().removeprefix("demur: ") if log else "the server did not start"
                 raise DemurError(why)
             reader.start()
-            yield LocalServer(line.partition(LISTENING)[2].strip(), process, log)
+            yield LocalServer(json.loads(line)["message"].removeprefix(LISTENING), process, log)
         finally:
             process.terminate()
             process.wait()

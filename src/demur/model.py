@@ -2,8 +2,7 @@
 
 import contextlib
 import hashlib
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,17 +10,18 @@ import numpy as np
 
 from demur.answering import Answerer
 from demur.arrays import Singles
-from demur.columns import NumberColumn, Rows
+from demur.columns import Rows
 from demur.devices import Device
 from demur.encode import Encoder
 from demur.errors import DemurError, quoted
 from demur.files import PathLike, atomic_write, check_destination
 from demur.finish import Outputs
-from demur.instances import InstanceReader
 from demur.manifest import Manifest
 from demur.policy import Limits, PerTarget, limits_for
 from demur.predictions import Predictions
+from demur.reading import RowReader, own_instances
 from demur.runner import Runner
+from demur.seal import check_seal
 from demur.sites import in_pixels
 
 HEAD_PREFIX = "head_"
@@ -37,6 +37,7 @@ class Graph:
         self.encoder = self.manifest.input or Encoder(self.manifest.columns)
         if self.runner.input_shape != self.encoder.shape:
             raise DemurError("its manifest does not match its graph; copy or train it again")
+        check_seal(content, self.runner.seal)
         self.runner.move_to(device)
         self.output_names = [n for n in self.runner.outputs if not n.startswith(HEAD_PREFIX)]
         self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
@@ -71,7 +72,7 @@ class Model:
         encoder, judged = self.graph.encoder, []
         if isinstance(encoder, Encoder):
             judged = [self.columns[at] for at in encoder.numbers] * 2
-            self._reader = InstanceReader(self.manifest.columns, nan_is_missing=True)
+            self._reader = RowReader(self.manifest.columns)
         else:
             self.columns = [encoder.name]
         self._answerer = Answerer(self.manifest.targets, calibration, policy, self.columns, judged)
@@ -137,40 +138,8 @@ class Model:
         return {name.removeprefix(HEAD_PREFIX): array.swapaxes(0, 1) for name, array in arrays}
 
     def read(self, rows: Any) -> Rows:
-        if (own := self.manifest.input) is not None:
-            return own.rows(own.instances(as_records(rows) if is_frame(rows) else rows))
-        if is_frame(rows) or _is_columns(rows):
-            from demur.tables.frames import read_frame
-
-            return read_frame(rows, self.manifest.columns)
-        if isinstance(rows, np.ndarray) and rows.ndim in (1, 2):
-            return self._read_array(rows)
-        if isinstance(rows, Mapping):
-            rows = [rows]
-        if not isinstance(rows, list | tuple):
-            raise DemurError(
-                f"cannot predict for {quoted(rows)}; pass dicts, an array of [rows, columns] or "
-                "a frame, or score a file with demur.score"
-            )
-        return self._reader.rows(rows)
-
-    def _read_array(self, array: np.ndarray) -> Rows:
-        width = len(self.columns)
-        if np.ma.is_masked(array):
-            array = np.array(array.tolist(), object)
-        array = np.asarray(array)
-        if array.ndim == 1:
-            array = array[:, None] if width == 1 else array[None]
-        if array.shape[1] != width:
-            raise DemurError(f"the array has {array.shape[1]} columns, and the model has {width}")
-        numbers = [c for c in self.manifest.columns if isinstance(c, NumberColumn)]
-        if array.dtype.kind not in "fiu" or len(numbers) < width:
-            return self._reader.rows(array.tolist())
-        values = array.astype(np.float64)
-        for at, column in enumerate(numbers):
-            if column.blank_numbers:
-                values[:, at] = column.read_numbers(values[:, at])
-        return Rows(values)
+        own = self.manifest.input
+        return self._reader.read(rows) if own is None else own.rows(own_instances(own, rows))
 
 
 def load(path: PathLike, device: Device = "auto") -> Model:
@@ -191,20 +160,3 @@ def _loading(path: PathLike) -> Iterator[None]:
         yield
     except (DemurError, OSError) as error:
         raise DemurError(f"cannot load {path}: {getattr(error, 'strerror', error)}") from error
-
-
-def as_records(frame: Any) -> list[dict[str, Any]]:
-    records: list[dict[str, Any]] = (
-        frame.to_dicts() if hasattr(frame, "to_dicts") else frame.to_dict("records")
-    )
-    return records
-
-
-def is_frame(rows: object) -> bool:
-    libraries = [sys.modules.get(name) for name in ("pandas", "polars")]
-    return any(library and isinstance(rows, library.DataFrame) for library in libraries)
-
-
-def _is_columns(rows: object) -> bool:
-    sequences = (list, tuple, np.ndarray)
-    return isinstance(rows, Mapping) and all(isinstance(v, sequences) for v in rows.values())

@@ -1,5 +1,6 @@
 """Self-contained HTML pages. Every value is escaped, so users' text stays text."""
 
+import functools
 from typing import Any
 
 import jinja2
@@ -8,7 +9,18 @@ from demur import summary
 from demur.files import PathLike, atomic_write
 
 
+def render(package: str, template: str, **values: Any) -> bytes:
+    return _environment(package).get_template(template).render(values).encode(errors="replace")
+
+
 def write_page(path: PathLike, package: str, template: str, **values: Any) -> None:
+    page = render(package, template, **values)
+    with atomic_write(path) as file:
+        file.write(page)
+
+
+@functools.cache
+def _environment(package: str) -> jinja2.Environment:
     loaders = [jinja2.PackageLoader(name, ".") for name in (package, "demur")]
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
@@ -16,7 +28,7 @@ def write_page(path: PathLike, package: str, template: str, **values: Any) -> No
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    environment.filters.update(number=summary.number, percent=summary.percent)
-    page = environment.get_template(template).render(values)
-    with atomic_write(path) as file:
-        file.write(page.encode(errors="replace"))
+    words = {"number": summary.number, "percent": summary.percent, "duration": summary.duration}
+    environment.filters.update(words)
+    environment.globals.update(words)
+    return environment

@@ -13,6 +13,7 @@ from demur.errors import DemurError, quoted, suggestion
 from demur.finish import Estimate
 from demur.image_input import BOX_MARGIN
 from demur.manifest import Policy
+from demur.sites import Sites
 
 REASONS = (None, "uncertain", "novel", "invalid")
 ACCEPTED, UNCERTAIN, NOVEL, INVALID = range(4)
@@ -45,10 +46,12 @@ class Decider:
             scores = estimate.uncertainty * self._weights / allowed
         return scores if sites is None else np.asarray(sites.size(sites.judged(scores)).mean(1))
 
-    def excess(self, estimate: Estimate, truth: Floats) -> Floats:
+    def excess(
+        self, prediction: Floats, truth: Floats, sites: Sites | None, windows: Floats | None
+    ) -> Floats:
         """[rows]: the error over the tolerance, so above 1 is a miss. NaN without labels."""
-        errors, sites = np.abs(estimate.prediction - truth), estimate.sites
-        excess = np.where(errors > 0, errors / self.allowed_error(truth, estimate.windows), errors)
+        errors = np.abs(prediction - truth)
+        excess = np.where(errors > 0, errors / self.allowed_error(truth, windows), errors)
         if sites is not None:
             sizes = sites.size(excess)
             excess = np.nansum(sizes, axis=1) / np.sum(~np.isnan(sizes), axis=1)

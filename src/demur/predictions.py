@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from demur.arrays import Codes, Flags, Floats
+from demur.arrays import Codes, Flags, Floats, Indices
 from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
 from demur.sites import Sites
 
@@ -38,6 +38,16 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     detail: str | None = None
     aleatoric_covariance: Covariance = None
     epistemic_covariance: Covariance = None
+    review_id: str | None = None
+
+
+class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
+    """`certified` is there for a certified model, and false whenever the request set limits."""
+
+    model: str
+    version: str
+    predictions: list[Answer]
+    certified: bool | None = None
 
 
 @dataclass
@@ -63,6 +73,9 @@ class Predictions:
     certified: bool
     """The model's certificate covers these decisions."""
     sites: Sites | None = None
+    review_ids: dict[int, str] = field(default_factory=dict)
+    positions: Indices | None = None
+    """Of a part: where each of its rows is in the whole."""
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -86,6 +99,19 @@ class Predictions:
         return self._scatter(self.details)
 
     @functools.cached_property
+    def review_id(self) -> NDArray[np.object_]:
+        """Of a deferred row, from a service that has a review queue."""
+        return self._scatter(self.review_ids)
+
+    @functools.cached_property
+    def accepted(self) -> Self:
+        return self.take(np.flatnonzero(~self.defer))
+
+    @functools.cached_property
+    def deferred(self) -> Self:
+        return self.take(np.flatnonzero(self.defer))
+
+    @functools.cached_property
     def uncertainty(self) -> Floats:
         """Total standard deviation."""
         parts = [part for part in (self.aleatoric, self.epistemic) if part is not None]
@@ -96,16 +122,21 @@ class Predictions:
         return {row: ", ".join(names) for row, names in self.causes.items()} | self.details
 
     def between(self, start: int, stop: int) -> Self:
-        if (start, stop) == (0, len(self)):
-            return self
-        arrays = {name: getattr(self, name) for name in (*NUMBERS, "codes")}
-        rows = range(start, stop)
-        return replace(
-            self,
-            causes={row - start: self.causes[row] for row in rows if row in self.causes},
-            details={row - start: self.details[row] for row in rows if row in self.details},
-            **{name: array[start:stop] for name, array in arrays.items() if array is not None},
-        )
+        return self if (start, stop) == (0, len(self)) else self.take(np.arange(start, stop))
+
+    def take(self, rows: Indices) -> Self:
+        parts: dict[str, Any] = {
+            "positions": rows if self.positions is None else self.positions[rows]
+        }
+        for name in (*NUMBERS, "codes"):
+            if (array := getattr(self, name)) is not None:
+                parts[name] = array[rows]
+        for name in ("causes", "details", "review_ids"):
+            if by_row := getattr(self, name):
+                parts[name] = {
+                    new: by_row[old] for new, old in enumerate(rows.tolist()) if old in by_row
+                }
+        return replace(self, **parts)
 
     def tightened(self, limits: Limits) -> Self:
         """Also defers what passes the limits. That voids the certificate: risk is not monotone."""
@@ -137,6 +168,8 @@ class Predictions:
             answers[row].cause = cause
         for row, detail in self.details.items():
             answers[row].detail = detail
+        for row, review_id in self.review_ids.items():
+            answers[row].review_id = review_id
         for name in COVARIANCES:
             if (matrices := getattr(self, name)) is not None:
                 for answer, matrix in zip(answers, matrices.tolist(), strict=True):

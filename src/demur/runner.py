@@ -11,6 +11,7 @@ from demur.arrays import Singles
 from demur.environment import cpu_limit
 from demur.errors import DemurError, quoted
 from demur.manifest import METADATA_KEY, Manifest
+from demur.seal import BLANK, SEAL_KEY
 from demur.threads import in_parallel
 
 SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
@@ -18,7 +19,7 @@ SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
 
 class Runner:
     def __init__(self, graph: bytes) -> None:
-        """Opens the file on the CPU. From bytes, so that the graph can name no other file."""
+        """Opens the file on the CPU."""
         devices.onnxruntime()
         try:
             self._session = devices.cpu_session(graph)
@@ -28,6 +29,7 @@ class Runner:
         if METADATA_KEY not in metadata:
             raise DemurError("it is an ONNX file that `demur train` did not write")
         self.manifest = Manifest.parse(metadata[METADATA_KEY])
+        self.seal: str = metadata.get(SEAL_KEY, BLANK)
         self.device = "cpu"
         self.why_not_cuda: str | None = None
         self.content = graph

@@ -5,13 +5,13 @@ import contextlib
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
+from demur.answer_sources import local_answers, remote_answers
 from demur.cells import fold
-from demur.columns import Rows
 from demur.devices import Device
 from demur.errors import DemurError, listed
 from demur.files import PathLike, check_destination, same_file
@@ -20,12 +20,11 @@ from demur.model import Model, load
 from demur.policy import REASONS, PerTarget
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
 from demur.progress import progress_bar
+from demur.remote.client import Client
+from demur.remote.connection import is_url
 from demur.sites import Joints
 from demur.tables.options import ReadOptions
-from demur.tables.table import Batch
 from demur.tables.writing import format_of, open_writer
-from demur.threads import ahead
-from demur.unlabelled import open_unlabelled
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Scored:
 
 
 def score(
-    model: Model | PathLike,
+    model: Model | Client | PathLike,
     data: Any,
     out: PathLike,
     *,
@@ -48,10 +47,15 @@ def score(
     max_epistemic: PerTarget | None = None,
     max_uncertainty: PerTarget | None = None,
     device: Device = "auto",
+    key: str | None = None,
+    on_unreachable: Literal["error", "defer"] | None = None,
     quiet: bool = True,
     **reading: Any,
 ) -> Scored:
-    """Writes every row of `data` to `out`, or with `deferred`, the deferred rows there instead."""
+    """Writes every row of `data` to `out`, or with `deferred`, the deferred rows there instead.
+
+    `model` may be a service's URL or a Client. `key` then names the column that identifies rows.
+    """
     paths = [out] if deferred is None else [out, deferred]
     if deferred is not None and same_file(Path(out), Path(deferred)):
         raise DemurError("--out and --deferred name the same file")
@@ -59,20 +63,32 @@ def score(
         if path != "-":
             check_destination(path, data, model)
     forms = [format_of(path, format) for path in paths]
-    loaded = model if isinstance(model, Model) else load(model, device)
-    limits = loaded.limits(max_aleatoric, max_epistemic, max_uncertainty)
     options, summary = *sort_options(reading, ReadOptions), Scored()
-
-    def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:
-        return item[0], loaded.answer(item[1]).tightened(limits)
-
+    limits = {
+        "max_aleatoric": max_aleatoric,
+        "max_epistemic": max_epistemic,
+        "max_uncertainty": max_uncertainty,
+    }
     with contextlib.ExitStack() as stack:
-        table, read = stack.enter_context(open_unlabelled(data, loaded.manifest, options))
-        _refuse_clashes(table.names, _answer_columns(loaded.predict([]), prefix), table.label)
+        if is_url(model):
+            model = stack.enter_context(
+                Client(str(model), on_unreachable=on_unreachable or "error")
+            )
+        if isinstance(model, Client):
+            source = stack.enter_context(remote_answers(model, data, options, limits, key))
+        elif key is not None or on_unreachable is not None:
+            raise DemurError("--key and --on-unreachable apply to a service's URL, not to a file")
+        else:
+            loaded = model if isinstance(model, Model) else load(model, device)
+            source = stack.enter_context(local_answers(loaded, data, options, limits))
+        table, has_reviews = source.table, source.has_reviews
+        _refuse_clashes(
+            table.names, _answer_columns(source.empty, prefix, has_reviews), table.label
+        )
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
         advance = stack.enter_context(progress_bar("Scoring", quiet))
-        for batch, result in ahead(answer, ((b, read(b)) for b in table.batches)):
-            frame = batch.frame.hstack(_answer_columns(result, prefix))
+        for batch, result in source.answers:
+            frame = batch.frame.hstack(_answer_columns(result, prefix, has_reviews))
             parts = (
                 [frame] if deferred is None else map(frame.filter, (~result.defer, result.defer))
             )
@@ -88,7 +104,7 @@ def score(
     return summary
 
 
-def _answer_columns(result: Predictions, prefix: str) -> list[pl.Series]:
+def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list[pl.Series]:
     targets, sites = result.targets, result.sites
     joints = [f"{name}_" for name in sites.names] if isinstance(sites, Joints) else [""]
     numbers: dict[str, Any] = {}
@@ -116,6 +132,7 @@ def _answer_columns(result: Predictions, prefix: str) -> list[pl.Series]:
         pl.Series("reason", REASONS, pl.String).gather(result.codes),
         cause.scatter(list(causes), list(causes.values())) if causes else cause,
     ]
+    columns += [pl.Series("review_id", result.review_id.tolist(), pl.String)] if has_reviews else []
     return [column.alias(prefix + column.name) for column in columns]
 
 

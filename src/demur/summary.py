@@ -23,6 +23,12 @@ def percent(share: float | None) -> str:
     return "-" if share is None else f"{share * 100:.1f}".removesuffix(".0") + "%"
 
 
+def duration(seconds: float) -> str:
+    units = (("days", 86_400), ("hours", 3_600), ("minutes", 60))
+    name, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    return f"{seconds / size:.0f} {name}"
+
+
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """A table's lines: the first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -62,6 +62,12 @@ def open_instances(
         yield table, instances
 
 
+def open_listing(data: Any, options: ReadOptions) -> contextlib.AbstractContextManager[Table]:
+    """The rows alone, when there is no model to read them for."""
+    listed = _listing(data, options)
+    return open_table(data, options) if listed is None else contextlib.nullcontext(listed[0])
+
+
 def _listing(data: Any, options: ReadOptions) -> tuple[Table, Instances] | None:
     """For one image, a folder of them or a COCO file, the table is made here."""
     if is_coco(data):

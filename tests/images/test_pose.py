@@ -226,7 +226,13 @@ def poses(tmp_path_factory):
 )
 def test_lifting_joints_to_3d(poses, method, multivariate):
     model = demur.train(
-        poses, method=method, multivariate=multivariate, epochs=40, batch_size=64, width=48, quiet=True
+        poses,
+        method=method,
+        multivariate=multivariate,
+        epochs=40,
+        batch_size=64,
+        width=48,
+        quiet=True,
     )
     found = demur.evaluate(model, poses, quiet=True)
     assert (found["rows"], found["basis"], model.manifest.training.split.by) == (

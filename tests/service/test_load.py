@@ -9,6 +9,7 @@ import time
 
 import demur
 from demur.local_server import local_server
+from demur.service.access import Access
 from demur.service.served import Served
 from demur.service.settings import Settings
 from tests.helpers import ORDINARY, call, metric
@@ -110,7 +111,10 @@ class Recorder(list):
 
 
 def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
-    served, replies = Served(demur.load(folder / "braking.onnx", "cpu"), Settings()), Recorder()
+    served, replies = (
+        Served(demur.load(folder / "braking.onnx", "cpu"), Settings(), Access(Settings())),
+        Recorder(),
+    )
 
     async def ask():
         served.predict(served.instances, {}, body(), replies)
@@ -122,7 +126,11 @@ def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
 
 def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
     model = demur.load(folder / "braking.onnx", "cpu")
-    served, replies, answer = Served(model, Settings()), Recorder(), model.answer
+    served, replies, answer = (
+        Served(model, Settings(), Access(Settings())),
+        Recorder(),
+        model.answer,
+    )
 
     def fail_on_66(rows):
         if (rows.values == 66).any():

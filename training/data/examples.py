@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from demur.arrays import Floats, Indices
+from demur.arrays import Flags, Floats, Indices
 from demur.columns import Rows
 from demur.errors import DemurError, quoted
 from demur.manifest import Input, Target
@@ -46,6 +46,8 @@ class Examples:
     numbers: Indices
     """How a user finds each row in their file."""
     row_hashes: RowHashes
+    fit_only: Flags
+    """Corrections from the review queue, which may never be held out."""
     groups: Groups | None = None
     rows_at_once = 32
 

@@ -5,15 +5,16 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import torch
-from PIL import Image, ImageOps
 from torch import Tensor
 
+from demur import depth_maps
 from demur.arrays import Flags, Floats, Indices
 from demur.cells import MISSING, fold
 from demur.columns import NumberColumn
 from demur.errors import DemurError, listed, quoted
 from demur.files import listed_path
-from demur.images import MOST_PIXELS, SUFFIXES, readable
+from demur.image_input import ImageInput
+from demur.images import SUFFIXES, readable
 from demur.manifest import Manifest, Target
 from demur.models.trunks import NeckSize
 from demur.models.vision import Backbone, ImageTrunk, PixelTrunk, WholeImageTrunk
@@ -26,46 +27,55 @@ from demur.training.labelled import Loaded
 from demur.training.options import FitOptions
 from demur.training.splitting import Groups
 
-MAP_SUFFIXES = ".png", ".npy"
 SHAPE_TOLERANCE = 1.03
 DESCRIBED_MAPS = 200
 
 
 class ListedImages(Pictures):
+    """The first table is the data, and any others hold corrections."""
+
     def __init__(
-        self, loaded: Loaded, column: str, keep: Flags, using: FitOptions | Manifest
+        self, tables: list[Loaded], keeps: list[Flags], using: FitOptions | Manifest
     ) -> None:
-        self._loaded, self._keep = loaded, keep
-        self.numbers = loaded.batch.numbers[keep]
-        places = [f"{loaded.table.label}, row {number}" for number in self.numbers]
-        self.places = places
-        super().__init__(loaded.table.label, self.files(column), [None] * len(places), places)
+        self._tables = list(zip(tables, keeps, strict=True))
+        self.numbers = np.concatenate([own.batch.numbers[keep] for own, keep in self._tables])
+        self.fit_only = np.concatenate([own.fit_only[keep] for own, keep in self._tables])
+        self.places = [
+            own.table.place(own.batch, row)
+            for own, keep in self._tables
+            for row in keep.nonzero()[0]
+        ]
+        paths = self.files(ImageInput.name)
+        super().__init__(tables[0].table.label, paths, [None] * len(paths), self.places)
         if isinstance(using, Manifest):
             self.input = using.input  # type: ignore[assignment]
         else:
             self.choose_input(using, False, self.sizes)
 
     def files(self, column: str) -> list[Path]:
-        names = self._loaded.batch.frame[column].cast(pl.String).filter(self._keep).to_list()
-        for name, place in zip(names, self.places, strict=True):
+        named = [
+            (own.folder, n) for own, keep in self._tables for n in own.cells(column).filter(keep)
+        ]
+        for (_, name), place in zip(named, self.places, strict=True):
             if not (name or "").strip():
                 raise DemurError(f"{place}: it names no {column.strip()} file")
-        return [listed_path(self._loaded.folder, name) for name in names]
+        return [listed_path(*pair) for pair in named]
 
     def grouped_by(self, name: str, option: str) -> Groups:
-        return self._loaded.groups(self._keep, name, option)
+        first, keep = self._tables[0]
+        return first.groups(keep, name, option)
 
 
 class ImageTargets(ListedImages):
     """Not augmented: a target may well depend on the light, the size or the side."""
 
     def __init__(
-        self, loaded: Loaded, column: str, targets: list[NumberColumn], using: FitOptions | Manifest
+        self, tables: list[Loaded], targets: list[NumberColumn], using: FitOptions | Manifest
     ) -> None:
-        values, _ = loaded.read(targets)
-        keep = loaded.labelled_rows(values)
-        super().__init__(loaded, column, keep, using)
-        self._columns, self._values = targets, values[keep]
+        values = [own.read(targets)[0] for own in tables]
+        keeps = list(map(Loaded.labelled_rows, tables, values))
+        super().__init__(tables, keeps, using)
+        self._columns, self._values = targets, np.concatenate(values)[np.concatenate(keeps)]
         self.target_names = [target.name for target in targets]
 
     def truth(self, rows: Indices) -> Floats:
@@ -90,17 +100,22 @@ class DepthMaps(ListedImages):
     neck_width = 32
     rows_at_once = 16
 
-    def __init__(
-        self, loaded: Loaded, column: str, maps: str, using: FitOptions | Manifest
-    ) -> None:
-        named = loaded.batch.frame[maps].cast(pl.String).to_list()
-        labelled = np.array([[np.nan if fold(name or "") in MISSING else 0] for name in named])
-        super().__init__(loaded, column, loaded.labelled_rows(labelled), using)
+    def __init__(self, tables: list[Loaded], maps: str, using: FitOptions | Manifest) -> None:
+        def labelled(own: Loaded) -> Flags:
+            named = [[np.nan if fold(name or "") in MISSING else 0] for name in own.cells(maps)]
+            return own.labelled_rows(np.array(named))
+
+        super().__init__(tables, list(map(labelled, tables)), using)
         self.sites = Pixels(height=self.input.height, width=self.input.width)
         self.target_names, self._maps = [maps.strip()], self.files(maps)
         remembered = using.targets[0].missing if isinstance(using, Manifest) else ()
-        self._column = NumberColumn(name=maps.strip(), missing=remembered + loaded.options.markers)
-        kinds = dict(zip(in_parallel(self._kind, range(len(self))), self._maps, strict=True))
+        self._column = NumberColumn(
+            name=maps.strip(), missing=remembered + tables[0].options.markers
+        )
+        found = zip(
+            in_parallel(self._kind, range(len(self))), self._maps, self.fit_only, strict=True
+        )
+        kinds = {kind: path for kind, path, is_correction in found if not is_correction}
         if len(kinds) > 1:
             raise DemurError(
                 f"{self.label}: {listed(map(str, kinds.values()))} are {' and '.join(kinds)} maps, "
@@ -130,7 +145,8 @@ class DepthMaps(ListedImages):
     def _kind(self, row: int) -> str:
         stored = self._stored(row)
         (height, width), (across, down) = stored.shape, self.sizes[row]
-        if not 1 / SHAPE_TOLERANCE < width / height * down / across < SHAPE_TOLERANCE:
+        same_view = 1 / SHAPE_TOLERANCE < width / height * down / across < SHAPE_TOLERANCE
+        if not (same_view or stored.shape == self.sites.shape):
             raise DemurError(
                 f"{self.places[row]}: the map is {width} x {height} and the image "
                 f"{across} x {down}; they must show the same view"
@@ -138,45 +154,17 @@ class DepthMaps(ListedImages):
         return "floating-point" if stored.dtype.kind == "f" else "whole-number"
 
     def _depths(self, row: int) -> Floats:
-        """The nearest stored pixel: a blend across an edge would be a depth that nothing has."""
-        stored = self._stored(row)
-        down, across = (
-            ((np.arange(count) + 0.5) * have / count).astype(int)
-            for count, have in zip(self.sites.shape, stored.shape, strict=True)
-        )
-        depths = self._column.read_numbers(stored[down][:, across].astype(np.float64))
-        saturated = 65_535 if stored.dtype == np.uint16 else np.inf
-        return np.where((depths > 0) & (depths < saturated), depths, np.nan)
+        return depth_maps.at_size(self._stored(row), self.sites.shape, self._column)
 
     def _stored(self, row: int) -> np.ndarray:
         path = self._maps[row]
         try:
             with readable():
-                return _read_map(path)
+                return depth_maps.read_map(path.read_bytes())
         except DemurError as error:
             raise DemurError(f"{self.places[row]}, {quoted(path.name)}: {error}") from None
 
 
 def names_maps(cells: pl.Series) -> bool:
     first = cells.drop_nulls().cast(pl.String, strict=False).head(20).to_list()
-    return any(name.strip().lower().endswith((*MAP_SUFFIXES, *SUFFIXES)) for name in first)
-
-
-def _read_map(path: Path) -> np.ndarray:
-    if path.suffix.lower() == ".npy":
-        stored = np.load(path, mmap_mode="r").squeeze()
-    elif path.suffix.lower() == ".png":
-        with Image.open(path, formats=["PNG"]) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise DemurError(f"it has over {MOST_PIXELS:,} pixels")
-            upright = ImageOps.exif_transpose(image)
-            stored = np.asarray(
-                upright.convert("RGB") if image.mode in ("P", "LA", "RGBA") else upright
-            )
-        if stored.ndim == 3 and not np.ptp(stored, axis=2).any():
-            stored = stored[..., 0]
-    else:
-        raise DemurError("a depth map must be a PNG or a .npy file")
-    if stored.ndim != 2 or stored.dtype.kind not in "fiu":
-        raise DemurError("a depth map has one number for each pixel, and no colours")
-    return np.asarray(stored)
+    return any(name.strip().lower().endswith((*depth_maps.SUFFIXES, *SUFFIXES)) for name in first)

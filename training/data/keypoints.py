@@ -39,6 +39,7 @@ class Keypoints(Pictures):
         if people.solid is not None:
             depths = np.stack(list(map(_depths_in_pixels, people.joints, people.solid)))
             self.joints = np.concatenate([people.joints, depths[..., None]], axis=-1)
+        self.fit_only = people.from_review
         people.check_sizes(self.sizes)
         boxes = [repr(box).encode() for box in people.boxes]
         self.row_hashes = np.array(

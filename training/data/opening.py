@@ -5,7 +5,7 @@ from typing import Any
 
 from demur.cells import fold
 from demur.coco import is_coco, read_people
-from demur.columns import NumberColumn, match_names
+from demur.columns import NumberColumn
 from demur.errors import DemurError, listed
 from demur.image_input import ImageInput
 from demur.manifest import Manifest
@@ -24,6 +24,7 @@ from demur.training.labelled import (
     column_roles,
     read_for_model,
     read_for_training,
+    unbiased,
 )
 from demur.training.options import FitOptions
 
@@ -42,21 +43,29 @@ def open_for_training(
     if is_dataset(data):
         asked.refuse("a dataset", "ignore", "categorical", "numeric")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
-        opened = OwnData(data, own, names, None)
+        opened = OwnData([data, *asked.more], own, names, None)
     elif own is not None:
         raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
     elif _is_poses(data) or is_coco(data):
         asked.refuse("joints", "target", "ignore", "categorical", "numeric")
         if options.transform not in ("auto", "none"):
             raise DemurError("--transform does not apply to joints")
-        opened = (
-            Poses(data, None, say)
-            if _is_poses(data)
-            else Keypoints(read_people(data, reading.images), options, say)
-        )
+        if _is_poses(data):
+            if asked.more:
+                raise DemurError("--corrections does not apply to 3D poses")
+            opened = Poses(data, None, say)
+        else:
+            more = [read_people(path).as_corrections() for path in asked.more]
+            opened = Keypoints(read_people(data, reading.images).joined(more), options, say)
     else:
+        # demur wrote the corrections, so how DATA is read does not apply to them.
         loaded = Loaded(data, reading, say)
-        opened = _image_table(loaded, asked, options) or read_for_training(loaded, asked)
+        added = [
+            Loaded(own, ReadOptions(reading.missing), say).as_corrections() for own in asked.more
+        ]
+        opened = _image_table(loaded, added, asked, options) or read_for_training(
+            loaded, added, asked
+        )
     if not isinstance(opened, Pictures):
         options.refuse_image_options(has_trunk=own is not None)
     if isinstance(opened, Examples) and asked.split_by:
@@ -67,26 +76,24 @@ def open_for_training(
 def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Data:
     own, sites = manifest.input, manifest.sites
     if own is None:
-        return read_for_model(Loaded(data, reading, say), manifest)
+        return read_for_model(Loaded(data, reading, say).without_corrections(), manifest)
     if in_pixels(sites):
         if not is_coco(data):
             raise DemurError("this model's labels come in a COCO keypoints file")
-        return Keypoints(read_people(data, reading.images), manifest, say)
+        people = read_people(data, reading.images)
+        keep = unbiased(people.from_review, people.label, say)
+        return Keypoints(people.take(keep.nonzero()[0]), manifest, say)
     if isinstance(own, ImageInput):
-        loaded = Loaded(data, reading, say)
-        (column,) = match_names([own.name], loaded.table.names)
+        tables = [Loaded(data, reading, say).without_corrections()]
         if isinstance(sites, Pixels):
-            (maps,) = match_names([manifest.targets[0].name], loaded.table.names)
-            return DepthMaps(loaded, column, maps, manifest)
-        return ImageTargets(
-            loaded, column, [target.column for target in manifest.targets], manifest
-        )
+            return DepthMaps(tables, manifest.targets[0].name, manifest)
+        return ImageTargets(tables, [target.column for target in manifest.targets], manifest)
     if isinstance(sites, Joints) and own.name == "joints" and _is_poses(data):
         return Poses(data, manifest, say)
     if not is_dataset(data):
         kind = "an .npz file of poses" if own.name == "joints" else "a torch Dataset, from Python"
         raise DemurError(f"this model's labels come in {kind}")
-    return OwnData(data, None, (), manifest)
+    return OwnData([data], None, (), manifest)
 
 
 def _is_poses(data: object) -> bool:
@@ -94,13 +101,13 @@ def _is_poses(data: object) -> bool:
 
 
 def _image_table(
-    loaded: Loaded, asked: kinds.ColumnOptions, options: FitOptions
+    loaded: Loaded, more: list[Loaded], asked: kinds.ColumnOptions, options: FitOptions
 ) -> Examples | None:
     frame, markers = loaded.batch.frame, loaded.options.markers
     column = next((name for name in frame.columns if fold(name) == ImageInput.name), None)
     if column is None or not names_maps(frame[column]):
         return None
-    targets, ignored, _, _, split_by = column_roles(loaded.table, asked, never_target=column)
+    targets, ignored, _, _, split_by = column_roles(loaded, asked, never_target=column)
     if column in ignored:
         return None
     if unused := [n for n in frame.columns if n not in (column, *targets, *ignored, *split_by)]:
@@ -108,6 +115,8 @@ def _image_table(
     if not asked.target:
         loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
     if len(targets) == 1 and names_maps(frame[targets[0]]):
-        return DepthMaps(loaded, column, targets[0], options)
+        return DepthMaps([loaded, *more], targets[0], options)
     drafts = [kinds.draft_column(frame[name], "number", markers, False) for name in targets]
-    return ImageTargets(loaded, column, [d for d in drafts if isinstance(d, NumberColumn)], options)
+    return ImageTargets(
+        [loaded, *more], [d for d in drafts if isinstance(d, NumberColumn)], options
+    )

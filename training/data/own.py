@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
 
 from demur.arrays import Floats, Indices
 from demur.columns import NumberColumn, Rows
@@ -45,9 +45,15 @@ class OwnData(Examples):
     label = "the dataset"
 
     def __init__(
-        self, data: Any, own: OwnModule | None, names: Sequence[str], manifest: Manifest | None
+        self,
+        sources: list[Any],
+        own: OwnModule | None,
+        names: Sequence[str],
+        manifest: Manifest | None,
     ) -> None:
-        self._dataset, self._own = _indexed(data), own
+        datasets = list(map(_indexed, sources))
+        self._dataset: Any = ConcatDataset(datasets) if len(datasets) > 1 else datasets[0]
+        self._own, self.fit_only = own, np.arange(len(self._dataset)) >= len(datasets[0])
         if own is not None and not isinstance(own.module, nn.Module):
             raise DemurError(
                 f"the module must be a torch.nn.Module, not {type(own.module).__name__}"
@@ -207,6 +213,8 @@ def build_tensor_trunk(
 
 
 def _indexed(data: Any) -> Any:
+    if not is_dataset(data):
+        raise DemurError("corrections to a dataset must be a dataset too")
     if isinstance(data, tuple):
         if len(data[0]) != len(data[1]):
             raise DemurError(f"there are {len(data[0]):,} inputs and {len(data[1]):,} targets")

@@ -64,7 +64,7 @@ class Poses(Examples):
         ):
             keep = marked.astype(bool) == (manifest is not None)
             say(f"Using the {keep.sum():,} poses that is_val {'marks' if manifest else 'leaves'}.")
-        self.numbers = np.flatnonzero(keep)
+        self.numbers, self.fit_only = np.flatnonzero(keep), np.zeros(keep.sum(), bool)
         self._by_pose = {n: a[keep] for n, a in arrays.items() if a.shape == keep.shape}
 
         limbs = tuple(

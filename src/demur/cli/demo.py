@@ -14,7 +14,6 @@ import demur
 from demur import summary
 from demur.errors import DemurError
 from demur.local_server import local_server
-from demur.remote import ask
 from demur.simulated import braking
 
 USUAL_PORT = 8000
@@ -36,23 +35,34 @@ def run(folder: str, port: int | None) -> None:
         model = train(data, path, target="distance_m", method=method)
         click.echo("\n".join(summary.held_out_lines(model.manifest)))
 
-    click.echo(f"\n$ demur serve {folder}")
-    with local_server(paths, _usual_or_free_port() if port is None else port) as server:
+    click.echo(f"\n$ demur serve {folder} --reviews {data.with_name('reviews.db')}")
+    reviews = ["--reviews", str(data.with_name("reviews.db"))]
+    with local_server(
+        [*paths, *reviews], _usual_or_free_port() if port is None else port
+    ) as server:
         instances = [dict(zip(model.columns, case, strict=True)) for case in CASES.values()]
         for title, instance in zip(CASES, instances, strict=True):
             click.echo(f"\n{title}")
             for path in paths:
-                answer = _ask(f"{server.url}/v1/models/{path.stem}:predict", instance)
+                answer = _ask(server.url, path.stem, instance)
                 verdict = "deferred" if answer["defer"] else "accepted"
                 click.echo(f"  {path.stem:12} {verdict}  {json.dumps(answer)}")
         body = shlex.quote(json.dumps({"instances": instances[:1]}))
         click.echo(f"\nTry it:\n  curl {server.url}/v1/models/braking:predict -d {body}")
         if sys.stdin.isatty() and sys.stdout.isatty():
-            click.echo(f"The API docs are at {server.url}/docs. Ctrl-C stops the server.")
+            click.echo(
+                f"Review the deferred cases at {server.url}/review. Ctrl-C stops the server."
+            )
             with contextlib.suppress(KeyboardInterrupt):
                 server.process.wait()
         else:
-            again = [str(Path(sys.executable).with_name("demur")), "serve", folder, "--port"]
+            again = [
+                str(Path(sys.executable).with_name("demur")),
+                "serve",
+                folder,
+                *reviews,
+                "--port",
+            ]
             command = shlex.join([*again, server.url.rpartition(":")[2]])
             click.echo(f"after starting the server again:\n  {command}")
 
@@ -66,8 +76,9 @@ def _write_table(folder: Path) -> Path:
     return path
 
 
-def _ask(url: str, instance: dict[str, Any]) -> dict[str, Any]:
-    (answer,) = ask(url, json.dumps({"instances": [instance]}).encode())["predictions"]
+def _ask(url: str, model: str, instance: dict[str, Any]) -> dict[str, Any]:
+    with demur.Client(url, model) as client:
+        (answer,) = client.predict(instance).to_dicts()
     return {
         key: round(value, 2) if type(value) is float else value for key, value in answer.items()
     }

@@ -21,6 +21,12 @@ def columns(name: str, meaning: str) -> options.Decorator:
 @click.argument("data")
 @out
 @columns("--target", "What to predict.  [default: the last column]")
+@click.option(
+    "--corrections",
+    multiple=True,
+    metavar="FILE",
+    help="From `reviews export`: fit, never hold out.",
+)
 @columns("--ignore", "Columns to leave out.")
 @columns("--categorical", "Columns whose values are labels, even if they look like numbers.")
 @columns("--numeric", "Columns to use as numbers, even if they look like row ids.")
@@ -110,7 +116,7 @@ def inspect(model: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", metavar="MODEL.onnx|URL")
 @click.argument("data")
 @click.option(
     "--out", default="-", metavar="FILE", help="CSV, Parquet or JSON Lines.  [default: -]"
@@ -121,6 +127,12 @@ def inspect(model: str, as_json: bool) -> None:
     "--format",
     type=click.Choice(["csv", "tsv", "parquet", "jsonl"]),
     help="Of the output.  [default: by its extension, or csv]",
+)
+@click.option("--key", metavar="COL", help="With a URL: names rows in the review queue.")
+@click.option(
+    "--on-unreachable",
+    type=click.Choice(["error", "defer"]),
+    help="With a URL: fail, or defer the rows that get no answer.  [default: error]",
 )
 @options.limits
 @options.device

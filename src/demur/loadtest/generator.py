@@ -77,9 +77,10 @@ class _Connection(asyncio.Protocol):
 
 
 class _Run:
-    def __init__(self, url: str, bodies: Sequence[bytes]) -> None:
+    def __init__(self, url: str, headers: dict[str, str], bodies: Sequence[bytes]) -> None:
         self._address = address = urlsplit(url)
         head = f"POST {address.path} HTTP/1.1\r\nHost: {address.netloc}\r\n".encode()
+        head += "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
         head += b"Content-Type: application/json\r\nContent-Length: "
         self.requests = itertools.cycle([head + b"%d\r\n\r\n%s" % (len(b), b) for b in bodies])
         self.load, self.last_reply = Load(), 0.0
@@ -180,7 +181,12 @@ class _Run:
 
 
 def generate(
-    url: str, bodies: Sequence[bytes], connections: int, seconds: float, rate: float | None = None
+    url: str,
+    headers: dict[str, str],
+    bodies: Sequence[bytes],
+    connections: int,
+    seconds: float,
+    rate: float | None = None,
 ) -> Load:
     """Each connection sends again as soon as it is answered or, given a rate, on a schedule."""
-    return run_loop(_Run(url, bodies).measure(connections, seconds, rate))
+    return run_loop(_Run(url, headers, bodies).measure(connections, seconds, rate))

@@ -1,11 +1,10 @@
 """Runs a load test's measurements, one after another."""
 
 import contextlib
+import functools
 import itertools
-import re
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import quote, unquote
 
 from demur.errors import DemurError
 from demur.loadtest import workload
@@ -13,11 +12,10 @@ from demur.loadtest.generator import generate
 from demur.loadtest.results import Measurement, measurement
 from demur.local_server import local_server
 from demur.progress import progress_bar
-from demur.remote import ask
+from demur.remote.connection import Connection, is_url, model_path
 
 WARM_UP_SHARE = 0.1
 RATE_CONNECTIONS, FEW_IMAGES = 256, 4
-_ROUTE = re.compile(r"(.*?)(?:/v1/models(?:/([^/]+?)(?::predict)?)?|/predict)?/*$", re.DOTALL)
 
 
 def run(
@@ -34,18 +32,21 @@ def run(
 ) -> list[Measurement]:
     asked_sizes, batch_sizes = batch_sizes, batch_sizes or ((1,) if rate else (1, 32, 1_000))
     concurrency = concurrency or ((RATE_CONNECTIONS,) if rate else (1, 64))
-    urls = [target for target in targets if target.startswith(("http://", "https://"))]
+    urls = list(filter(is_url, targets))
     if urls and len(targets) > 1:
         raise DemurError("give model files, or one URL")
     with contextlib.ExitStack() as stack:
         own_server = [*targets, "--device", device]
-        base, manifests = _discover(
-            urls[0] if urls else stack.enter_context(local_server(own_server)).url
-        )
+        url = urls[0] if urls else stack.enter_context(local_server(own_server)).url
+        service = stack.enter_context(contextlib.closing(Connection(url, retries=0)))
+        manifests = [service.ask(model_path(name)) for name in service.model_names()]
+        if not manifests or not all(isinstance(m, dict) and "example" in m for m in manifests):
+            raise DemurError(f"{service.base} does not answer as a demur server does")
         advance = stack.enter_context(progress_bar("Measuring", quiet))
         measured: list[Measurement] = []
         for before, manifest in enumerate(manifests):
-            url = f"{base}/v1/models/{quote(manifest['name'])}:predict"
+            path = f"{model_path(manifest['name'])}:predict"
+            send = functools.partial(generate, service.base + path, service.headers)
             instances = (
                 workload.from_table(manifest, data, **reading)
                 if data
@@ -59,22 +60,9 @@ def run(
             for done, (size, connections) in enumerate(plan, 1):
                 bodies = workload.bodies(instances, size)
                 # A request that the server refuses would be timed to no purpose.
-                ask(url, bodies[0])
-                generate(url, bodies, 1, min(1.0, WARM_UP_SHARE * seconds), rate)
-                load = generate(url, bodies, connections, seconds, rate)
+                service.ask(path, bodies[0])
+                send(bodies, 1, min(1.0, WARM_UP_SHARE * seconds), rate)
+                load = send(bodies, connections, seconds, rate)
                 measured.append(measurement(manifest, size, connections, rate, load))
                 advance((before + done / len(plan)) / len(manifests))
     return measured
-
-
-def _discover(url: str) -> tuple[str, list[dict[str, Any]]]:
-    """The server's base URL, and the manifest of the model that the URL names, or of them all."""
-    base, name = next(_ROUTE.finditer(url)).groups()
-    try:
-        names = [unquote(name)] if name else [m["name"] for m in ask(f"{base}/v1/models")["models"]]
-        manifests = [ask(f"{base}/v1/models/{quote(name)}") for name in names]
-        if not manifests or not all(manifest["example"] for manifest in manifests):
-            raise KeyError
-    except (KeyError, TypeError):
-        raise DemurError(f"{base} does not answer as a demur server does") from None
-    return base, manifests

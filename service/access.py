@@ -1,0 +1,118 @@
+"""Who may predict, and who may review."""
+
+import hmac
+import ipaddress
+import re
+import socket
+from urllib.parse import quote, unquote
+
+from demur.errors import DemurError
+from demur.service.jobs import Headers, Refusal
+from demur.service.settings import Settings
+
+SHORTEST_KEY = 16
+_LOCAL_NAME = re.compile(rb"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?", re.IGNORECASE)
+_HOW = "send it as Authorization: Bearer KEY"
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self.api_keys = _keys(settings.api_keys, "--api-keys")
+        self.review_keys = _keys(settings.review_keys, "--review-keys")
+        self._no_auth = settings.no_auth
+        if set(self.api_keys) & set(self.review_keys):
+            raise DemurError("--api-keys and --review-keys must have no key in common")
+        if settings.no_auth and (self.api_keys or self.review_keys):
+            raise DemurError("give keys or --no-auth, not both")
+        if not (self.api_keys or settings.no_auth or _is_loopback(settings.host)):
+            raise DemurError(
+                f"other machines could reach {settings.host or 'every address'}; "
+                "set DEMUR_API_KEYS, or say --no-auth"
+            )
+        if settings.reviews and self.api_keys and not self.review_keys:
+            raise DemurError("--reviews with API keys needs DEMUR_REVIEW_KEYS too")
+
+    def to_predict(self, headers: Headers) -> Refusal | None:
+        if self.api_keys:
+            return _refusal(_sent_key(headers), self.api_keys, "an API key")
+        return from_another_site(headers) if b"origin" in headers else None
+
+    def to_read(self, headers: Headers) -> Refusal | None:
+        """Models and decisions, which both kinds of key may see."""
+        if self.api_keys:
+            return _refusal(_sent_key(headers), self.api_keys + self.review_keys, "a key")
+        return None
+
+    def to_review(self, headers: Headers) -> Refusal | None:
+        if self.review_keys:
+            return _refusal(_sent_key(headers), self.review_keys, "a review key")
+        return None
+
+    def to_see_cases(self, headers: Headers) -> Refusal | None:
+        """Without keys, a site could point its own name at loopback and then read the cases."""
+        if self.api_keys or self._no_auth or _LOCAL_NAME.fullmatch(headers.get(b"host", b"")):
+            return None
+        return Refusal(403, "without keys, reviews answer only at localhost; set keys or --no-auth")
+
+    def session(self, name: str, key: str) -> str | None:
+        """A cookie for a reviewer who has given a right key. It does not hold the key."""
+        if not self.review_keys:
+            return f"{quote(name, safe='')}:"
+        sent = key.strip().encode()
+        if _refusal(sent, self.review_keys, "") is not None:
+            return None
+        return f"{quote(name, safe='')}:{_signature(name, sent)}"
+
+    def reviewer(self, cookie: str) -> str | None:
+        quoted, _, signature = cookie.partition(":")
+        name = unquote(quoted)
+        signatures = [_signature(name, key).encode() for key in self.review_keys]
+        signed = not self.review_keys or _is_one_of(signature.encode(), signatures)
+        return name if name and signed else None
+
+
+def from_another_site(headers: Headers) -> Refusal | None:
+    """Browsers say where a request was started, and other clients say nothing."""
+    site, origin = headers.get(b"sec-fetch-site"), headers.get(b"origin")
+    if site is not None:
+        foreign = site not in (b"same-origin", b"none")
+    else:
+        foreign = origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
+    return Refusal(403, "requests from other sites' pages are refused") if foreign else None
+
+
+def _keys(text: str, option: str) -> list[bytes]:
+    keys = text.replace(",", " ").split()
+    if not all(len(key) >= SHORTEST_KEY and key.isascii() for key in keys) or (text and not keys):
+        raise DemurError(
+            f"{option}: a key is at least {SHORTEST_KEY} ASCII characters; "
+            "make one with: openssl rand -hex 24"
+        )
+    return [key.encode() for key in keys]
+
+
+def _sent_key(headers: Headers) -> bytes:
+    scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
+    return (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
+
+
+def _refusal(sent: bytes, keys: list[bytes], what: str) -> Refusal | None:
+    if _is_one_of(sent, keys):
+        return None
+    return Refusal(401, f"{'that is not' if sent else 'this needs'} {what}; {_HOW}")
+
+
+def _is_one_of(sent: bytes, keys: list[bytes]) -> bool:
+    return sum(hmac.compare_digest(sent, key) for key in keys) > 0
+
+
+def _signature(name: str, key: bytes) -> str:
+    return hmac.new(key, name.encode(), "sha256").hexdigest()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        addresses = socket.getaddrinfo(host, 0) if host else []
+    except (OSError, UnicodeError) as error:
+        raise DemurError(f"cannot listen on {host}: no such address") from error
+    return bool(addresses) and all(ipaddress.ip_address(a[4][0]).is_loopback for a in addresses)

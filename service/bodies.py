@@ -1,0 +1,32 @@
+"""What the routes other than predict share: their guards, and reading a body within the limit."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import Depends, Request
+
+from demur.service.access import from_another_site
+from demur.service.jobs import Headers, Refusal
+from demur.service.limits import too_large
+from demur.service.settings import Settings
+
+
+def guarded(check: Callable[[Headers], Refusal | None]) -> Any:
+    async def guard(request: Request) -> None:
+        if (refusal := check(dict(request.scope["headers"]))) is not None:
+            raise refusal
+
+    return Depends(guard)
+
+
+async def whole_body(request: Request, settings: Settings) -> bytes:
+    if (refusal := from_another_site(dict(request.scope["headers"]))) is not None:
+        raise refusal
+    body, most = bytearray(), int(settings.max_body_mb * 2**20)
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large(most)
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise too_large(most)
+    return bytes(body)

@@ -1,0 +1,147 @@
+"""The queue over HTTP, for pipelines and for reviewers' own tools."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from fastapi import APIRouter, Query, Request, Response
+
+from demur.errors import DemurError
+from demur.service.bodies import guarded, whole_body
+from demur.service.decoding import check_containers
+from demur.service.jobs import Refusal
+from demur.service.registry import Registry
+from demur.service.reviews import deciding
+from demur.service.reviews.cases import Case, brief
+from demur.service.reviews.desk import DOWN, Desk
+
+Body = TypeVar("Body", bound=msgspec.Struct)
+MOST_LABELS, MOST_DECISIONS = 10_000, 1_000
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=deciding.LONGEST_NAME)]
+
+
+class Claim(msgspec.Struct, forbid_unknown_fields=True):
+    reviewer: Name
+    model: str | None = None
+    kind: Literal["deferred", "audit"] | None = None
+
+
+class Verdict(msgspec.Struct, forbid_unknown_fields=True):
+    reviewer: Name
+    decision: deciding.Decision
+    value: Any = None
+    note: str | None = None
+
+
+class Label(msgspec.Struct, forbid_unknown_fields=True):
+    key: str | int
+    value: Any
+
+
+class Labels(msgspec.Struct, forbid_unknown_fields=True):
+    labels: Annotated[list[Label], msgspec.Meta(max_length=MOST_LABELS)]
+    model: str | None = None
+    source: Name = "pipeline"
+
+
+def router(registry: Registry, desk: Desk) -> APIRouter:
+    access, store = registry.access, desk.store
+    routes = APIRouter(prefix="/v1/reviews", tags=["reviews"])
+    routes.dependencies.append(guarded(access.to_see_cases))
+    reading, reviewing = [guarded(access.to_read)], [guarded(access.to_review)]
+
+    async def read(request: Request, kind: type[Body]) -> Body:
+        body = await whole_body(request, registry.settings)
+        check_containers(body)
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except (ValueError, RecursionError) as error:
+            status = 422 if isinstance(error, msgspec.ValidationError) else 400
+            fields = ", ".join(kind.__struct_fields__)
+            raise Refusal(status, f"{str(error)[:300]}; send JSON with {fields}") from None
+
+    async def reply(work: Callable[[], object]) -> Response:
+        """Reading and writing a large case is off the event loop too."""
+        try:
+            body = await desk.call(lambda: msgspec.json.encode(work()))
+        except DemurError as error:
+            raise Refusal(422, str(error)) from None
+        return Response(body, media_type="application/json")
+
+    @routes.get("", dependencies=reading)
+    async def standing() -> Response:
+        """The backlog, and what the audits show for each model version."""
+        if (found := await desk.standing()) is None:
+            raise Refusal(503, DOWN)
+        return Response(msgspec.json.encode(found), media_type="application/json")
+
+    @routes.get("/feed", dependencies=reading)
+    async def feed(
+        after: Annotated[int, Query(ge=0, lt=2**63)] = 0,
+        limit: Annotated[int, Query(ge=1, le=MOST_DECISIONS)] = 100,
+        model: Annotated[str | None, Query(pattern="^[^\0]*$")] = None,
+    ) -> Response:
+        """Decisions in the order of their commits. Pass `cursor` as the next `after`."""
+
+        def page() -> object:
+            rows = store.decisions(after, limit, model)
+            return {
+                "decisions": list(map(brief, rows)),
+                "cursor": rows[-1].position if rows else after,
+            }
+
+        return await reply(page)
+
+    @routes.post("/claim", dependencies=reviewing, openapi_extra=_takes(Claim))
+    async def claim(request: Request) -> Response:
+        """Leases the oldest open case that no one holds. With none, `review` is null."""
+        asked = await read(request, Claim)
+
+        def claimed() -> object:
+            reviewer = deciding.reviewer_name(asked.reviewer)
+            row = store.claim(reviewer, desk.settings.lease_seconds, asked.model, asked.kind)
+            return {"review": None if row is None else Case(store, row).review()}
+
+        return await reply(claimed)
+
+    @routes.post("/labels", dependencies=[guarded(access.to_predict)], openapi_extra=_takes(Labels))
+    async def labels(request: Request) -> Response:
+        """Real values by key. They close the open cases that have those keys."""
+        asked = await read(request, Labels)
+        model, pairs = (
+            registry.find(asked.model).model.name,
+            [(x.key, x.value) for x in asked.labels],
+        )
+        return await reply(lambda: {"closed": deciding.label(store, model, pairs, asked.source)})
+
+    @routes.get("/{review_id}", dependencies=reading)
+    async def review(review_id: str) -> Response:
+        """While an audit is open, its `answer` is null."""
+        return await reply(lambda: Case(store, store.get(review_id)).review())
+
+    @routes.get("/{review_id}/image", dependencies=reading, response_class=Response)
+    async def image(review_id: str) -> Response:
+        """The file as it was sent."""
+        content = await desk.call(lambda: Case(store, store.get(review_id)).image)
+        if content is None:
+            raise Refusal(404, "this case has no image")
+        inert = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
+        return Response(content, media_type="application/octet-stream", headers=inert)
+
+    @routes.post("/{review_id}/decision", dependencies=reviewing, openapi_extra=_takes(Verdict))
+    async def decision(review_id: str, request: Request) -> Response:
+        """Accepts, corrects or rejects a case that no one else holds."""
+        verdict = msgspec.structs.astuple(await read(request, Verdict))
+        return await reply(lambda: deciding.decide(store, review_id, *verdict).review())
+
+    return routes
+
+
+def _takes(kind: type) -> dict[str, Any]:
+    """The body is read as JSON whatever its Content-Type, so FastAPI does not know its schema."""
+    _, schemas = msgspec.json.schema_components([kind])
+    schema = schemas[kind.__name__]
+    for field in schema["properties"].values():
+        if "$ref" in field.get("items", {}):
+            field["items"] = schemas[field["items"]["$ref"].rpartition("/")[2]]
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

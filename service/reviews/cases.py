@@ -1,0 +1,114 @@
+"""A stored case, read in its model's terms."""
+
+import contextlib
+import functools
+import json
+import math
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from demur.arrays import Floats
+from demur.columns import match_names
+from demur.errors import DemurError
+from demur.image_input import ImageInput, read_box
+from demur.images import Photo, Window
+from demur.service.logs import moment
+from demur.service.reviews.store import Row, Store
+
+
+class Review(msgspec.Struct):
+    """`value` is the answer to use: the prediction if accepted, or the correction."""
+
+    review_id: str
+    model: str
+    version: str
+    key: str | None
+    status: str
+    deferred: bool
+    audit: bool
+    created_at: str
+    reviewer: str | None
+    lease_until: str | None
+    decided_at: str | None
+    value: Any
+    note: str | None
+    instance: Any | msgspec.UnsetType = msgspec.UNSET
+    answer: Any | msgspec.UnsetType = msgspec.UNSET
+
+
+def brief(row: Row) -> Review:
+    lease, decided = (None if at is None else moment(at) for at in (row.lease_until, row.decided))
+    value = None if row.value is None else msgspec.Raw(row.value)
+    identity = row.id, row.model, row.version, row.key, row.status, row.deferred, row.audit
+    return Review(*identity, moment(row.created), row.reviewer, lease, decided, value, row.note)
+
+
+class Case:
+    def __init__(self, store: Store, row: Row) -> None:
+        self.row, self.manifest, self._store = row, store.manifest(row.model, row.version), store
+        self.targets = [target.name for target in self.manifest.targets]
+        self.answer: dict[str, Any] = msgspec.json.decode(row.answer)
+        self.is_blind = row.audit and row.decided is None
+        self.is_invalid = self.answer["reason"] == "invalid"
+
+    def review(self) -> Review:
+        answer = None if self.is_blind else self.answer
+        return msgspec.structs.replace(brief(self.row), instance=self.instance, answer=answer)
+
+    @functools.cached_property
+    def instance(self) -> Any:
+        """By name where it can be. What JSON cannot carry back is text."""
+        sent = json.loads(
+            self.row.instance, parse_constant=str, parse_float=_real, parse_int=_whole
+        )
+        sent = json.loads(json.dumps(sent, ensure_ascii=False).encode(errors="replace"))
+        names = [column.name for column in self.manifest.columns]
+        if isinstance(sent, list) and names and len(sent) == len(names):
+            return dict(zip(names, sent, strict=True))
+        return (
+            sent
+            if isinstance(sent, dict)
+            else {getattr(self.manifest.input, "name", "instance"): sent}
+        )
+
+    def cells(self) -> dict[str, Any]:
+        """The instance, with the model's own spelling of each column that it has."""
+        spelt = {}
+        for column in self.manifest.columns:
+            with contextlib.suppress(DemurError):
+                spelt[match_names([column.name], list(self.instance))[0]] = column.name
+        return {spelt.get(name, name): cell for name, cell in self.instance.items()}
+
+    def numbers(self, field: str) -> Floats:
+        """One of the answer's fields, as [sites or 1, targets]. NaN where there is none."""
+        shape = self.manifest.sites.count if self.manifest.sites else 1, len(self.targets)
+        values = self.answer[field]
+        return np.full(shape, np.nan) if values is None else np.array(values, float).reshape(shape)
+
+    def as_json(self, values: Floats) -> str:
+        """In the shape of the answer's `prediction`, with null for NaN."""
+        return msgspec.json.encode(
+            values.reshape(np.shape(self.answer["prediction"])).tolist()
+        ).decode()
+
+    @functools.cached_property
+    def image(self) -> bytes | None:
+        return (
+            self._store.image(self.row.id) if isinstance(self.manifest.input, ImageInput) else None
+        )
+
+    def window(self) -> Window:
+        own = self.manifest.input
+        if not isinstance(own, ImageInput) or self.image is None:
+            raise DemurError("this case has no image")
+        return own.window(Photo(self.image).upright_size(), read_box(self.instance.get("box")))
+
+
+def _real(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def _whole(text: str) -> int | str:
+    return int(text) if len(text) < 19 else text

@@ -1,0 +1,136 @@
+"""Opens SQLite or PostgreSQL and brings its tables up to date. All that differs is here."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import command, config, util
+from sqlalchemy.dialects import postgresql, sqlite
+
+from demur.environment import require_extra
+from demur.errors import DemurError
+
+TIMEOUT_SECONDS = 5
+MIGRATION_LOCK = int.from_bytes(b"demur")
+_URLS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
+
+
+class StoreDown(DemurError):
+    """The database could not be reached, or could not write."""
+
+
+class Database:
+    def __init__(self, address: str, create: bool) -> None:
+        url = _url(address)
+        self.is_sqlite = url.get_backend_name() == "sqlite"
+        self.name = str(url.database)
+        self._engine = _sqlite(url, create) if self.is_sqlite else _postgres(url)
+        self._at_once = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+        # SQLite has one writer, and its own waiting is by ever longer sleeps.
+        self._turn: Any = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        try:
+            self._migrate(create)
+        except BaseException:
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[sa.Connection]:
+        with self._failures(), self._engine.connect() as connection:
+            yield connection
+
+    @contextlib.contextmanager
+    def writing(self, one_statement: bool = False) -> Iterator[sa.Connection]:
+        """A transaction. Start it with a write, which is when SQLite takes its lock."""
+        engine = self._at_once if one_statement else self._engine
+        with self._failures(), self._turn, engine.begin() as connection:
+            yield connection
+
+    def insert_new(self, table: sa.Table) -> Any:
+        """Skips a row whose key is there already."""
+        return (sqlite if self.is_sqlite else postgresql).insert(table).on_conflict_do_nothing()
+
+    def elements(self, array: Any) -> Any:
+        """A JSON array's elements, as a column."""
+        if self.is_sqlite:
+            return sa.func.json_each(array).table_valued(sa.column("value", sa.JSON)).c.value
+        rows = sa.func.json_array_elements(sa.cast(array, sa.JSON))
+        return rows.table_valued(sa.column("value", sa.JSON)).c.value
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            # Later lines can quote a row.
+            why = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise StoreDown(f"the review database {self.name} failed: {why}") from None
+
+    def _migrate(self, create: bool) -> None:
+        with self.writing() as connection:
+            if self.is_sqlite:
+                connection.exec_driver_sql("BEGIN IMMEDIATE")
+            else:
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+            if not (create or sa.inspect(connection).has_table("demur_schema")):
+                raise DemurError(f"{self.name} is not a review database")
+            settings = config.Config(attributes={"connection": connection})
+            folder = Path(__file__).with_name("migrations")
+            settings.set_main_option("script_location", str(folder).replace("%", "%%"))
+            try:
+                command.upgrade(settings, "head")
+            except util.CommandError:
+                raise DemurError(f"{self.name} is from a newer demur; upgrade demur") from None
+
+
+def _url(address: str) -> sa.URL:
+    """No message quotes the address, which may hold a password."""
+    if "://" not in address and not address.startswith(("sqlite:", "postgres:", "postgresql:")):
+        return sa.URL.create("sqlite", database=address)
+    try:
+        url = sa.make_url(address)
+    except (sa.exc.ArgumentError, ValueError):
+        raise DemurError(f"the review database's URL cannot be read; {_URLS}") from None
+    if url.get_backend_name() in ("postgres", "postgresql"):
+        return url.set(drivername="postgresql+psycopg")
+    if url.get_backend_name() != "sqlite":
+        raise DemurError(f"reviews are kept in SQLite or PostgreSQL; {_URLS}")
+    return sa.URL.create("sqlite", database=url.database)
+
+
+def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
+    if url.database in (None, "", ":memory:"):
+        raise DemurError(f"reviews in memory would be lost; {_URLS}")
+    path = Path(str(url.database))
+    if not path.is_file():
+        if not create or path.exists() or not path.parent.is_dir():
+            raise DemurError(f"there is no {'folder for the ' * create}database file {path}")
+        # It will hold requests' data.
+        path.touch(0o600)
+    engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": TIMEOUT_SECONDS})
+
+    @sa.event.listens_for(engine, "connect")
+    def configure(connection: Any, record: object) -> None:
+        for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=FAST"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    return engine
+
+
+def _postgres(url: sa.URL) -> sa.Engine:
+    require_extra("postgres")
+    # Without these, a host that vanishes would hold a thread for a quarter of an hour.
+    limits = {
+        "connect_timeout": TIMEOUT_SECONDS,
+        "tcp_user_timeout": 2_000 * TIMEOUT_SECONDS,
+        "keepalives_idle": TIMEOUT_SECONDS,
+        "keepalives_interval": 1,
+    }
+    own = {name: value for name, value in limits.items() if name not in url.query}
+    return sa.create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=own)

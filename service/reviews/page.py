@@ -1,0 +1,154 @@
+"""The page at /review: forms and redirects, rendered on the server."""
+
+import contextlib
+from importlib import resources
+from typing import Any, get_args
+from urllib.parse import parse_qsl, urlencode
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse, RedirectResponse
+
+from demur import pages
+from demur.errors import DemurError
+from demur.service.bodies import guarded, whole_body
+from demur.service.jobs import Refusal
+from demur.service.registry import Registry
+from demur.service.reviews import deciding, showing
+from demur.service.reviews.cases import Case
+from demur.service.reviews.desk import DOWN, Desk
+
+COOKIE, COOKIE_SECONDS = "demur_reviewer", 12 * 3_600
+MOST_FIELDS = 2_000
+HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; "
+    "img-src data:; form-action 'self'; frame-ancestors 'none'; base-uri 'none'",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-store",
+}
+
+
+def router(registry: Registry, desk: Desk) -> APIRouter:
+    access, store = registry.access, desk.store
+    routes = APIRouter(prefix="/review", include_in_schema=False)
+    routes.dependencies.append(guarded(access.to_see_cases))
+    script = resources.files(__package__).joinpath("review.js").read_bytes()
+
+    def reviewer_of(request: Request) -> str | None:
+        with contextlib.suppress(DemurError):
+            return deciding.reviewer_name(access.reviewer(request.cookies.get(COOKIE, "")) or "")
+        return None
+
+    async def form_of(request: Request) -> dict[str, str]:
+        body = (await whole_body(request, registry.settings)).decode(errors="replace")
+        try:
+            return dict(parse_qsl(body, max_num_fields=MOST_FIELDS))
+        except ValueError:
+            raise Refusal(413, "the form has too many fields") from None
+
+    async def home(reviewer: str | None, message: str = "", status: int = 200) -> Response:
+        standing = await desk.standing() if reviewer else None
+        if reviewer and standing is None:
+            message, status = DOWN, 503
+        needs_key = bool(access.review_keys)
+        return _page(
+            "queue.html", status, reviewer, message, standing=standing, needs_key=needs_key
+        )
+
+    async def case_page(
+        reviewer: str, identifier: str, typed: dict[str, str], message: str = "", status: int = 200
+    ) -> Response:
+        def render() -> Response:
+            shown = showing.shown(Case(store, store.get(identifier)))
+            return _page("case.html", status, reviewer, message, typed=typed, **shown)
+
+        try:
+            return await desk.call(render)
+        except Refusal as refusal:
+            return await home(reviewer, str(refusal), refusal.status)
+
+    async def next_case(reviewer: str, form: dict[str, str]) -> Response:
+        queue = {name: form[name] for name in ("model", "kind") if name in form}
+        try:
+            lease = desk.settings.lease_seconds
+            row = await desk.call(
+                store.claim, reviewer, lease, queue.get("model"), queue.get("kind")
+            )
+        except Refusal as refusal:
+            return await home(reviewer, str(refusal), refusal.status)
+        place = "/review?done=1" if row is None else f"/review/{row.id}?{urlencode(queue)}"
+        return RedirectResponse(place, 303)
+
+    @routes.get("")
+    async def overview(request: Request) -> Response:
+        done = "No case is waiting for you." * ("done" in request.query_params)
+        return await home(reviewer_of(request), done)
+
+    @routes.get("/review.js")
+    async def keyboard_and_dragging() -> Response:
+        return Response(script, media_type="text/javascript")
+
+    @routes.post("/sign-in")
+    async def sign_in(request: Request) -> Response:
+        form = await form_of(request)
+        try:
+            session = access.session(
+                deciding.reviewer_name(form.get("name", "")), form.get("key", "")
+            )
+        except DemurError as error:
+            return await home(None, str(error), 422)
+        if session is None:
+            return await home(None, "That is not a review key.", 401)
+        response = RedirectResponse("/review", 303)
+        secure = request.headers.get("origin", "").startswith("https:")
+        response.set_cookie(
+            COOKIE, session, COOKIE_SECONDS, path="/review", secure=secure, httponly=True
+        )
+        return response
+
+    @routes.post("/sign-out")
+    async def sign_out(request: Request) -> Response:
+        await form_of(request)
+        (response := RedirectResponse("/review", 303)).delete_cookie(COOKIE, "/review")
+        return response
+
+    @routes.post("/next")
+    async def take_next(request: Request) -> Response:
+        form, reviewer = await form_of(request), reviewer_of(request)
+        return await (next_case(reviewer, form) if reviewer else home(None, status=401))
+
+    @routes.get("/{review_id}")
+    async def show(review_id: str, request: Request) -> Response:
+        if (reviewer := reviewer_of(request)) is None:
+            return await home(None, status=401)
+        queue = {n: value for n, value in request.query_params.items() if n in ("model", "kind")}
+        return await case_page(reviewer, review_id, queue)
+
+    @routes.post("/{review_id}")
+    async def decide(review_id: str, request: Request) -> Response:
+        form, reviewer = await form_of(request), reviewer_of(request)
+        if reviewer is None:
+            return await home(None, "Sign in, then go back and send your decision again.", 401)
+
+        def record(decision: Any) -> None:
+            value = showing.typed_value(Case(store, store.get(review_id)), form)
+            deciding.decide(store, review_id, reviewer, decision, value, form.get("note"))
+
+        try:
+            if form.get("decision") in get_args(deciding.Decision):
+                await desk.call(record, form["decision"])
+        except (DemurError, Refusal) as error:
+            return await case_page(
+                reviewer, review_id, form, str(error), getattr(error, "status", 422)
+            )
+        return await next_case(reviewer, form)
+
+    return routes
+
+
+def _page(
+    template: str, status: int, reviewer: str | None, message: str, **values: Any
+) -> Response:
+    message = message[:1].upper() + message[1:]
+    content = pages.render(str(__package__), template, reviewer=reviewer, message=message, **values)
+    return HTMLResponse(content, status, HEADERS)

@@ -1,0 +1,173 @@
+"""How the queue stands, and whether the audits bear the model's promise out."""
+
+import collections
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import msgspec
+import numpy as np
+from prometheus_client.core import GaugeMetricFamily
+
+from demur.manifest import Manifest
+from demur.service.reviews.store import Row, Store
+
+LATEST_AUDITS, LATEST_VERSIONS = 5_000, 4
+# Two-sided 95%.
+DEVIATIONS = 1.96
+
+
+class Score(msgspec.Struct):
+    """One audit against its real value. Lists are by target, over any joints or pixels."""
+
+    covered: list[float | None]
+    error: list[float | None]
+    missed: float
+
+
+class Bounded(msgspec.Struct):
+    estimate: float | None
+    lower: float | None
+    upper: float | None
+
+
+class Audited(msgspec.Struct):
+    model: str
+    version: str
+    labelled: int
+    unanswered: int
+    """Overdue, rejected or cancelled. The bounds allow for any outcome of these."""
+    level: float
+    coverage: dict[str, Bounded]
+    coverage_accepted: dict[str, Bounded]
+    signed_error: dict[str, Bounded]
+    """Prediction less truth, among accepted cases."""
+    risk: Bounded
+    """The share of accepted cases outside the tolerance or, without one, the interval."""
+    promised_risk: float | None
+    broken: bool
+
+
+class Queue(msgspec.Struct):
+    model: str
+    kind: str
+    open: int
+    oldest_seconds: float
+
+
+class Standing(msgspec.Struct):
+    queues: list[Queue]
+    audits: list[Audited]
+
+    def metrics(self) -> Iterator[GaugeMetricFamily]:
+        def gauge(name: str, meaning: str, labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"demur_{name}", meaning, labels=labels.split())
+
+        backlog = gauge("review_backlog", "Open cases.", "model kind")
+        oldest = gauge("review_oldest_seconds", "The age of the oldest open case.", "model kind")
+        for queue in self.queues:
+            backlog.add_metric([queue.model, queue.kind], queue.open)
+            oldest.add_metric([queue.model, queue.kind], queue.oldest_seconds)
+        counts = gauge("audits", "Audits behind the live figures.", "model version state")
+        broken = gauge("audit_promise_broken", "1 if the audits refute it.", "model version")
+        risk = gauge("audit_risk", "Accepted audits that missed.", "model version bound")
+        by_target = {
+            name: gauge(f"audit_{name}", "From audits alone.", "model version target bound")
+            for name in ("coverage", "coverage_accepted", "signed_error")
+        }
+        for own in self.audits:
+            labels = [own.model, own.version]
+            for state in ("labelled", "unanswered"):
+                counts.add_metric([*labels, state], getattr(own, state))
+            broken.add_metric(labels, own.broken)
+            _add(risk, labels, own.risk)
+            for name, family in by_target.items():
+                for target, bounded in getattr(own, name).items():
+                    _add(family, [*labels, target], bounded)
+        yield from (backlog, oldest, counts, broken, risk, *by_target.values())
+
+
+def measure(store: Store, kept_seconds: float, due_seconds: float) -> Standing:
+    now, versions = time.time(), store.versions()
+    backlog = {(row.model, row.deferred): row for row in store.backlog()}
+    queues = []
+    for name in sorted({row.name for row in versions}):
+        for kind, deferred in (("deferred", True), ("audit", False)):
+            row = backlog.get((name, deferred))
+            queues.append(Queue(name, kind, *((row.open, now - row.oldest) if row else (0, 0))))
+    audits: list[Audited] = []
+    seen: collections.Counter[str] = collections.Counter()
+    for name, version in versions:
+        seen[name] += 1
+        if seen[name] <= LATEST_VERSIONS:
+            # Open audits outlive retention, so older ones would be all the unanswered kind.
+            found = store.audits(
+                name, version, now - kept_seconds, now - due_seconds, LATEST_AUDITS
+            )
+            if found:
+                audits.append(_audited(name, version, store.manifest(name, version), found))
+    return Standing(queues, audits)
+
+
+def share_bounds(values: Sequence[float | None], unanswered: int) -> Bounded:
+    """Wilson's interval, with the unanswered counted against it on either side."""
+    known = [value for value in values if value is not None]
+    if not (count := len(known) + unanswered):
+        return Bounded(None, None, None)
+
+    def bound(total: float, sign: int) -> float:
+        # The half is the continuity correction, without which a few audits raise false alarms.
+        total, square = min(max(total + sign / 2, 0), count), DEVIATIONS**2
+        spread = DEVIATIONS * math.sqrt(total * (1 - total / count) + square / 4)
+        return min(max((total + square / 2 + sign * spread) / (count + square), 0), 1)
+
+    total = sum(known)
+    return Bounded(
+        total / len(known) if known else None, bound(total, -1), bound(total + unanswered, 1)
+    )
+
+
+def _mean_bounds(values: Sequence[float | None]) -> Bounded:
+    """Of the labelled alone: an unanswered audit's error could be anything."""
+    known = np.array([value for value in values if value is not None])
+    if len(known) < 5:
+        return Bounded(float(known.mean()) if len(known) else None, None, None)
+    # Student's quantile, to the first order in 1 / n.
+    half = (DEVIATIONS + 3 / (len(known) - 1)) * known.std(ddof=1) / math.sqrt(len(known))
+    return Bounded(*(float(known.mean() + side * half) for side in (0, -1, 1)))
+
+
+def _audited(name: str, version: str, manifest: Manifest, found: Sequence[Row]) -> Audited:
+    decode = msgspec.json.Decoder(Score).decode
+    scored = [(deferred, decode(score)) for deferred, score in found if score]
+    every, accepted = [s for _, s in scored], [s for deferred, s in scored if not deferred]
+    unanswered = len(found) - len(every)
+    unanswered_accepted = sum(not deferred for deferred, _ in found) - len(accepted)
+    targets = list(enumerate(target.name for target in manifest.targets))
+    coverage = {n: share_bounds([s.covered[at] for s in every], unanswered) for at, n in targets}
+    risk = share_bounds([score.missed for score in accepted], unanswered_accepted)
+    level = manifest.calibration.level if manifest.calibration else 0
+    promised = manifest.policy.risk if manifest.policy else None
+    too_narrow = any(own.upper is not None and own.upper < level for own in coverage.values())
+    return Audited(
+        name,
+        version,
+        len(every),
+        unanswered,
+        level,
+        coverage,
+        {
+            n: share_bounds([s.covered[at] for s in accepted], unanswered_accepted)
+            for at, n in targets
+        },
+        {n: _mean_bounds([s.error[at] for s in accepted]) for at, n in targets},
+        risk,
+        promised,
+        too_narrow or (promised is not None and (risk.lower or 0) > promised),
+    )
+
+
+def _add(family: GaugeMetricFamily, labels: list[str], bounded: Bounded) -> None:
+    for bound, value in msgspec.structs.asdict(bounded).items():
+        if value is not None:
+            family.add_metric([*labels, bound], value)
