@@ -13,8 +13,8 @@ from demur.models.trunks import Features, Neck, NeckSize, Trunk
 
 FINEST_STRIDE = 4
 PYRAMID_WIDTHS = (64, 96, 128, 192)
-# The mean of this power of a heatmap leans to its peak, and never jumps as an argmax does.
-SHARPNESS = 1.7
+# The mean of this power of a heatmap is nearest the joint, and never jumps as an argmax does.
+SHARPNESS = 1.4
 # Of a label's blur, in heatmap cells.
 LABEL_SPREAD = 0.8
 HEATMAP_WEIGHT = 4.0

@@ -138,5 +138,5 @@ def _interface(manifest: Manifest) -> object:
         [(column.name, column.kind) for column in manifest.columns],
         own and (own.name, own.boxed if own.kind == "image" else own.shape),
         [target.name for target in manifest.targets],
-        sites and getattr(sites, "names", sites.kind),
+        sites and (sites.names if sites.kind == "joints" else sites.kind),
     )

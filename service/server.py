@@ -59,8 +59,9 @@ class PromptServer(uvicorn.Server):
             connection.retire(within=0)
         await self._wait(self._registry.settings.drain_seconds, lambda: True)
         waiting = self._waiting()
-        for listener in (*self.servers, self._listener):
-            listener.close()
+        for server in self.servers:
+            server.close()
+        self._listener.close()
         await self._join(waiting)
         await self._wait(LAST_CALL_SECONDS, lambda: bool(self.server_state.connections))
         await super().shutdown(sockets)

@@ -2,27 +2,42 @@ import os
 import shutil
 
 import pytest
+from filelock import FileLock
 
 import demur
 from demur.local_server import local_server
 from demur.simulated import braking
 from tests.figures import TINY, write_people, write_rooms
-from tests.helpers import plane
+from tests.helpers import plane, program
 from tests.postgres import Postgres, programs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
-@pytest.fixture(scope="session")
-def folder(tmp_path_factory):
+def made_once(make):
+    """A fixture for a folder, which the first worker that needs it fills."""
+
+    @pytest.fixture(scope="session", name=make.__name__)
+    def shared(tmp_path_factory):
+        base = tmp_path_factory.getbasetemp()
+        folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / make.__name__
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                folder.mkdir()
+                make(folder)
+        return folder
+
+    return shared
+
+
+@made_once
+def folder(folder):
     """Three exported models, with the table that two of them were trained on."""
-    folder = tmp_path_factory.mktemp("models")
     table = folder / "braking.csv"
     braking(4_000).drop("noise_m").write_csv(table)
     demur.train(table, folder / "braking.onnx", quiet=True)
     demur.train(table, folder / "sampled.onnx", method="map", epochs=25, quiet=True)
     demur.train(plane(2_000), folder / "plane.onnx", epochs=25, quiet=True)
-    return folder
 
 
 @pytest.fixture(scope="session")
@@ -40,31 +55,27 @@ def fresh():
 def server(folder):
     with local_server([folder]) as running:
         yield running
-    assert not [line for line in running.log if "Traceback" in line], "".join(running.log)
+    assert not [line for line in running.log if '"traceback"' in line], "".join(running.log)
 
 
 @pytest.fixture
 def browser():
     from playwright.sync_api import sync_playwright
 
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None and not os.environ.get("CI"):
-        pytest.skip("chromium is not on PATH")
+    path = shutil.which("chromium-browser") or program("chromium")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=quiet)
 
 
-@pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
+@made_once
+def pictures(folder):
     """A pose and a depth model, with their rendered training and validation data."""
-    folder = tmp_path_factory.mktemp("pictures")
     people, rooms = write_people(folder, "people", 400, 0), write_rooms(folder, "rooms", 300, 0)
     write_people(folder, "new-people", 150, 1)
     write_rooms(folder, "new-rooms", 80, 1)
     demur.train(people, folder / "pose.onnx", epochs=12, image_size=64, multivariate=True, **TINY)
     demur.train(rooms, folder / "depth.onnx", epochs=14, **TINY)
-    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,8 @@
+import contextlib
 import http.client
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import polars as pl
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from demur.local_server import local_server
@@ -105,3 +109,24 @@ def review(server, review_id):
 
 def log_records(server):
     return [json.loads(line) for line in server.log]
+
+
+def program(name):
+    """CI installs every program that the tests use, so there a missing one is a failure."""
+    found = shutil.which(name)
+    if found is None and not os.environ.get("CI"):
+        pytest.skip(f"{name} is not on PATH")
+    assert found, f"{name} is not on PATH"
+    return found
+
+
+@contextlib.contextmanager
+def background(command, log, **options):
+    with (
+        open(log, "w") as file,
+        subprocess.Popen(command, stdout=file, stderr=file, **options) as process,
+    ):
+        try:
+            yield process
+        finally:
+            process.kill()

@@ -127,7 +127,9 @@ class ExampleFit:
 
         def load(planned: tuple[int, Indices]) -> Batch:
             rng = np.random.default_rng([seed, planned[0], ranks.rank(), 1])
-            inputs, truth = self._examples.varied(ranks.share(planned[1]), rng)
+            inputs, truth = self._examples.varied(
+                ranks.share(planned[1]), rng, planned[0] // per_epoch
+            )
             return Batch(inputs.to(self._device), *self._standard(truth), self._every)
 
         # On a CPU the fit has the cores already, and a user's Dataset may not suit threads.

@@ -68,7 +68,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
             return await home(reviewer, str(refusal), refusal.status)
 
     async def next_case(reviewer: str, form: dict[str, str]) -> Response:
-        queue = {name: form[name] for name in ("model", "kind") if name in form}
+        queue: dict[str, str] = {name: form[name] for name in ("model", "kind") if name in form}
         try:
             lease = desk.settings.lease_seconds
             row = await desk.call(

@@ -97,6 +97,8 @@ def _inputs(case: Case) -> list[dict[str, Any]]:
         flag = flag or ("Unusual beside the other inputs" if column.name in causes else "")
         seen = summary.column_words(column).removeprefix("number ").removeprefix("category: ")
         lines.append({"name": column.name, "value": _text(cell), "seen": seen, "flag": flag})
+    if case.image is not None:
+        cells.pop("box", None)
     extras = list(cells.items())[:MOST_EXTRAS]
     return lines + [
         {"name": n[:LONGEST_CELL], "value": _text(v), "seen": "", "flag": ""} for n, v in extras

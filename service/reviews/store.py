@@ -13,7 +13,7 @@ from demur.service.jobs import NewCase, Refusal
 from demur.service.reviews.database import Database
 from demur.service.reviews.schema import cases, feed, images, is_audit, is_open, models
 
-Row = sa.Row[Any]
+Row = sa.Row[*tuple[Any, ...]]
 # Bulk work commits this many cases at a time, so that new ones can be stored in between.
 CHUNK = 1_000
 BRIEF = [column for column in cases.c if column.name not in ("instance", "answer", "label")]
@@ -202,6 +202,6 @@ class Store:
         with self.database.reading() as connection:
             yield from connection.execution_options(yield_per=100).execute(query)
 
-    def _all(self, query: sa.Select[Any]) -> Sequence[Row]:
+    def _all(self, query: sa.Select[*tuple[Any, ...]]) -> Sequence[Row]:
         with self.database.reading() as connection:
             return connection.execute(query).all()

@@ -82,7 +82,7 @@ class People:
                 raise DemurError(f"{other.label} must have the keypoints of {self.label}")
         every = [self, *others]
         lists: Any = {name: [x for own in every for x in getattr(own, name)] for name in _LISTS}
-        solid = None if self.solid is None else np.concatenate([own.solid for own in every])  # type: ignore[arg-type]
+        solid = None if self.solid is None else np.concatenate([own.solid for own in every])
         return replace(
             self, joints=np.concatenate([own.joints for own in every]), solid=solid, **lists
         )

@@ -26,7 +26,7 @@ def percent(share: float | None) -> str:
 def duration(seconds: float) -> str:
     units = (("days", 86_400), ("hours", 3_600), ("minutes", 60))
     name, size = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
-    return f"{seconds / size:.0f} {name}"
+    return f"{seconds / size:.0f} {name}" if seconds >= 2 else "a moment"
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -10,6 +10,7 @@ import pytest
 import demur
 from demur import devices
 from demur.files import atomic_write
+from demur.training.model_file import with_manifest
 from tests.helpers import ORDINARY, ROOT
 
 
@@ -55,7 +56,9 @@ def test_a_non_finite_output_is_invalid(folder, tmp_path):
         weights = max(graph.graph.initializer, key=lambda tensor: len(tensor.raw_data))
         weights.raw_data = np.full(len(weights.raw_data) // 4, np.nan, np.float32).tobytes()
 
-    (answer,) = demur.load(rewritten(folder, tmp_path, poison)).predict(ORDINARY).to_dicts()
+    poisoned = onnx.load(rewritten(folder, tmp_path, poison))
+    content = with_manifest(poisoned, demur.load(folder / "braking.onnx").manifest)
+    (answer,) = demur.Model(content, "poisoned").predict(ORDINARY).to_dicts()
     assert (answer["reason"], answer["prediction"]) == ("invalid", None)
 
 
@@ -90,3 +93,23 @@ model.predict(numpy.zeros((20_000, 3)))
 print(psutil.Process().num_threads() - before, os.environ["ORT_DISABLE_TELEMETRY"])
 """
     assert subprocess.check_output([sys.executable, "-c", script]).split() == [b"0", b"1"]
+
+
+@pytest.mark.parametrize("as_node", [False, True])
+def test_a_graph_cannot_read_another_file(folder, tmp_path, monkeypatch, as_node):
+    graph = onnx.load(folder / "braking.onnx")
+    largest = max(graph.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    (tmp_path / "private.bin").write_bytes(largest.raw_data)
+    onnx.external_data_helper.set_external_data(largest, "private.bin")
+    largest.ClearField("raw_data")
+    if as_node:
+        graph.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], [largest.name], value=largest)
+        )
+        graph.graph.initializer.remove(largest)
+    content = with_manifest(graph, demur.load(folder / "braking.onnx").manifest)
+    (tmp_path / "prying.onnx").write_bytes(content)
+    monkeypatch.chdir(tmp_path)
+    devices.onnxruntime().InferenceSession("prying.onnx", providers=["CPUExecutionProvider"])
+    with pytest.raises(demur.DemurError, match="not a whole ONNX file"):
+        demur.load("prying.onnx")

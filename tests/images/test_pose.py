@@ -128,7 +128,7 @@ def test_augmented_labels_stay_on_their_joints(pictures, monkeypatch):
         monkeypatch.setattr(augment, share, 0)
     monkeypatch.setattr(augment, "recoloured", lambda images, rng: images)
     people = Keypoints(read_people(pictures / "new-people.json"), FitOptions(), print)
-    images, joints = people.varied(np.arange(100), np.random.default_rng(0))
+    images, joints = people.varied(np.arange(100), np.random.default_rng(0), 9)
     rows = np.flatnonzero(np.abs(joints[:, 3]).max(axis=1) < 1)
     across, down = ((joints[rows, 3] + 1) * images.shape[1] / 2).astype(int).T
     assert np.median(images[rows, down, across], axis=0).tolist() == [255, 0, 0]

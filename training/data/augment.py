@@ -28,11 +28,19 @@ def recoloured(images: Tensor, rng: np.random.Generator) -> Tensor:
 
 
 def moved(
-    images: Tensor, joints: Floats, side: int, mirror: list[int] | None, rng: np.random.Generator
+    images: Tensor,
+    joints: Floats,
+    side: int,
+    mirror: list[int] | None,
+    strength: float,
+    rng: np.random.Generator,
 ) -> tuple[Tensor, Floats]:
     """Turned, zoomed, shifted and mirrored. `joints` run from -1 to 1 over the central `side`."""
     count, joints = len(images), joints.copy()
-    turn, zoom = rng.normal(0, TURN_RADIANS, count), np.exp(rng.normal(0.02, ZOOM, count))
+    turn, zoom = (
+        rng.normal(0, TURN_RADIANS * strength, count),
+        np.exp(strength * rng.normal(0.02, ZOOM, count)),
+    )
     hand = rng.choice([1] if mirror is None else [1, -1], count)
     cos, sin, shift = np.cos(turn), np.sin(turn), rng.normal(0, SHIFT, (count, 2))
     # From a place in the new image to one in the old.
@@ -47,10 +55,10 @@ def moved(
     return sampled.permute(0, 2, 3, 1).contiguous(), joints
 
 
-def cover_parts(images: Tensor, rng: np.random.Generator) -> None:
+def cover_parts(images: Tensor, strength: float, rng: np.random.Generator) -> None:
     """A hidden joint keeps its label, so the model learns what hiding does to its error."""
     for image in images:
-        if rng.random() < COVERED_SHARE:
+        if rng.random() < COVERED_SHARE * strength:
             height, width = (rng.uniform(0.1, 0.35, 2) * len(image)).astype(int)
             top, left = rng.integers(len(image) - height), rng.integers(len(image) - width)
             image[top : top + height, left : left + width] = torch.tensor(rng.uniform(0, 255, 3))

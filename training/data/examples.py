@@ -58,7 +58,7 @@ class Examples:
         """The inputs as serving reads them, and the truth: [rows, any sites, targets]."""
         raise NotImplementedError
 
-    def varied(self, rows: Indices, rng: np.random.Generator) -> tuple[Tensor, Floats]:
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
         """Augmented inputs and their truth. Joints in an image are in halves of the window."""
         raise NotImplementedError
 

@@ -43,7 +43,7 @@ class ListedImages(Pictures):
         self.places = [
             own.table.place(own.batch, row)
             for own, keep in self._tables
-            for row in keep.nonzero()[0]
+            for row in keep.nonzero()[0].tolist()
         ]
         paths = self.files(ImageInput.name)
         super().__init__(tables[0].table.label, paths, [None] * len(paths), self.places)
@@ -79,9 +79,9 @@ class ImageTargets(ListedImages):
         self.target_names = [target.name for target in targets]
 
     def truth(self, rows: Indices) -> Floats:
-        return self._values.take(rows, axis=0)
+        return np.asarray(self._values[rows])
 
-    def varied(self, rows: Indices, rng: np.random.Generator) -> tuple[Tensor, Floats]:
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
         read, truth = self.read(rows)
         return torch.from_numpy(read.values), truth
 
@@ -125,7 +125,7 @@ class DepthMaps(ListedImages):
     def truth(self, rows: Indices) -> Floats:
         return np.stack(in_parallel(self._depths, rows.tolist())).reshape(len(rows), -1, 1)
 
-    def varied(self, rows: Indices, rng: np.random.Generator) -> tuple[Tensor, Floats]:
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
         """No zoom, which would change how far things seem."""
         read, truth = self.read(rows)
         maps, swapped = truth.reshape(len(rows), *self.sites.shape), rng.random(len(rows)) < 0.5

@@ -65,18 +65,21 @@ class Keypoints(Pictures):
     def truth(self, rows: Indices) -> Floats:
         return self.joints[rows]
 
-    def varied(self, rows: Indices, rng: np.random.Generator) -> tuple[Tensor, Floats]:
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
         def view(row: int) -> tuple[np.ndarray, Sequence[float]]:
             return self.input.view(Photo(self.paths[row]), self.boxes[row], SURROUNDINGS)
 
         pixels, windows = map(np.array, zip(*in_parallel(view, rows.tolist()), strict=True))
         unit = [Target(name=name, center=0, scale=1) for name in self.target_names]
         joints = Units(unit).standardise(self.joints[rows], windows)
-        images = torch.from_numpy(pixels).float()
-        images, joints = augment.moved(images, joints, self.input.height, self._mirror, rng)
+        # Variety only slows learning until the images have come round a few times.
+        images, strength = torch.from_numpy(pixels).float(), min(1, 0.3 + 0.14 * epoch)
+        images, joints = augment.moved(
+            images, joints, self.input.height, self._mirror, strength, rng
+        )
         joints = augment.empty_some(images, joints, self.sites.skeleton, rng)
         images = augment.recoloured(images, rng)
-        augment.cover_parts(images, rng)
+        augment.cover_parts(images, strength, rng)
         return images, joints
 
     def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:

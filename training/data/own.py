@@ -116,7 +116,7 @@ class OwnData(Examples):
         truth = truth.reshape(len(rows), *[-1] * (self.sites is not None), len(self.target_names))
         return read, np.where(np.isfinite(truth), truth, np.nan).astype(np.float64)
 
-    def varied(self, rows: Indices, rng: np.random.Generator) -> tuple[Tensor, Floats]:
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
         read, truth = self.read(rows)
         return torch.from_numpy(read.values), truth
 

@@ -96,7 +96,7 @@ class Poses(Examples):
         flat, solid = _photographed(self._joints[rows], self._sizes[rows], np.array(draws))
         return Rows(flat), solid
 
-    def varied(self, rows: Indices, rng: np.random.Generator) -> tuple[Tensor, Floats]:
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
         joints = self._joints[rows]
         if self._mirror is not None:
             swapped = rng.random(len(rows)) < 0.5
