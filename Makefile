@@ -8,7 +8,7 @@ demo: .venv/.train
 	$(BIN)/demur demo
 
 test: lint .venv-clients/.installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,7 +19,7 @@ lint: .venv/.dev
 # Fails, and does not skip, on a machine whose GPU does not work.
 gpu-check: .venv/.dev
 	nvidia-smi --query-gpu=name,driver_version --format=csv
-	$(PIP) -c requirements-dev.txt -e ".[train,gpu]"
+	$(PIP) -c requirements-dev.txt -e ".[vision,gpu]"
 	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.gpu
 

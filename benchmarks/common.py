@@ -15,6 +15,7 @@ import numpy as np
 import demur
 from demur.environment import cpu_limit
 from demur.files import atomic_write
+from demur.simulated import braking
 
 RESULTS = Path(__file__).parent / "results"
 Result = dict[str, Any]
@@ -79,10 +80,7 @@ def figure(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def per_second(work: Callable[[], object], count: int, seconds: float = 3) -> float:
-    work()
-    started, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < seconds:
-        work()
-        calls += 1
-    return calls * count / elapsed
+def simulated_table() -> Path:
+    RESULTS.mkdir(exist_ok=True)
+    braking().drop("noise_m").write_csv(RESULTS / "braking.csv")
+    return RESULTS / "braking.csv"

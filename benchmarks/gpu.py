@@ -5,7 +5,6 @@ import subprocess
 import demur
 from benchmarks import common
 from benchmarks.graphs import default_model, seconds_per_call
-from demur.simulated import braking
 
 BATCH_SIZES = (1, 8, 64, 512, 4_096, 32_768)
 
@@ -22,9 +21,7 @@ def milliseconds(model: demur.Model, rows: int) -> float:
 
 
 def main() -> None:
-    common.RESULTS.mkdir(exist_ok=True)
-    table = common.RESULTS / "braking.csv"
-    braking().drop("noise_m").write_csv(table)
+    table = common.simulated_table()
     for name in ("der", "map"):
         path = default_model(table, name)
         before = used_mib()

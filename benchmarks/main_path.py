@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks import common
 from demur.local_server import local_server
-from demur.remote import ask
+from demur.remote.connection import Connection
 
 # Keeps torch to the instructions of an ordinary machine.
 AVX2 = {
@@ -25,7 +25,7 @@ AVX2 = {
 
 
 def answers(url: str, rows: pl.DataFrame) -> pl.DataFrame:
-    reply = ask(f"{url}/predict", json.dumps({"instances": rows.to_dicts()}).encode())
+    reply = Connection(url).ask("/predict", json.dumps({"instances": rows.to_dicts()}).encode())
     return pl.DataFrame(reply["predictions"], infer_schema_length=None)
 
 

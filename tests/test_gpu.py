@@ -43,3 +43,9 @@ def test_training_uses_cuda_and_repeats(capsys):
     assert "on cuda" in capsys.readouterr().err
     assert first.version == second.version
     assert demur.evaluate(first, plane(500, seed=1))["rmse"] < 0.4
+
+
+def test_a_pose_model_trains_and_runs_on_cuda(pictures):
+    cpu, cuda = (demur.load(pictures / "pose.onnx", device) for device in ("cpu", "cuda"))
+    images = sorted((pictures / "new-people").iterdir())[:9]
+    np.testing.assert_allclose(cuda.predict(images).upper, cpu.predict(images).upper, atol=0.05)

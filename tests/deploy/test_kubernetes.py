@@ -26,7 +26,8 @@ def kubectl(tmp_path_factory):
     ]
     etcd.append(f"--listen-peer-urls=http://127.0.0.1:{peer}")
     server = f"""--etcd-servers={etcd_url} --bind-address=127.0.0.1 --secure-port={port}
-        --cert-dir=. --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --token-auth-file=tokens
+        --cert-dir=.
+        --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --token-auth-file=tokens
         --service-account-key-file=key --service-account-signing-key-file=key
         --service-account-issuer=test --service-cluster-ip-range=10.96.0.0/24
         --disable-admission-plugins=ServiceAccount""".split()

@@ -1,0 +1,78 @@
+"""Training and inference speed of the models that `pose_methods` made, and pose over HTTP."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import numpy as np
+
+import demur
+from benchmarks.common import RESULTS, parser, print_table
+from benchmarks.graphs import bare_rows_per_second
+from benchmarks.pose_methods import MODELS, file_stem
+from benchmarks.wrk import SERVER_CORE, on_core, wrk
+from demur.coco import read_people
+from demur.local_server import local_server
+from demur.training.assembly import Run
+from demur.training.data.keypoints import Keypoints
+from demur.training.example_fit import ExampleFit
+from demur.training.options import FitOptions
+from demur.training.splitting import FIT, TUNE
+
+WARM_UP_STEPS, TIMED_STEPS, BATCH = 4, 16, 32
+
+
+class Timed(Exception):
+    pass
+
+
+def training_rate(name: str, folder: Path) -> float:
+    """Images a second on both cores, with decoding and augmentation."""
+    options, times = FitOptions(batch_size=BATCH, epochs=1_000, **MODELS[name]), []
+    people = Keypoints(read_people(RESULTS / "pose-methods/val.coco.json", folder), options, print)
+
+    def after_a_step(done: float) -> None:
+        times.append(time.perf_counter())
+        if len(times) > WARM_UP_STEPS + TIMED_STEPS:
+            raise Timed
+
+    roles = np.where(np.arange(len(people)) < 8, TUNE, FIT)
+    with contextlib.suppress(Timed):
+        ExampleFit(people, roles, options, Run(None, None, lambda text: None, after_a_step)).run()
+    return BATCH / np.median(np.diff(times[WARM_UP_STEPS:]))
+
+
+def main() -> None:
+    folder = (
+        parser(__doc__, "the folder that holds keypoints/lspet").parse_args().data
+        / "keypoints/lspet"
+    )
+    paths = {name: RESULTS / f"{file_stem('pose-methods', name)}.onnx" for name in MODELS}
+    bare = {name: bare_images_per_second(demur.load(path, "cpu")) for name, path in paths.items()}
+    lines = [
+        [name, f"{training_rate(name, folder):.0f}", f"{rate:.1f}", f"{bare['der'] / rate:.1f}x"]
+        for name, rate in bare.items()
+    ]
+    header = ["Model", "Training, two cores", "Inference, one core", "der's lead"]
+    print_table("Images a second", header, lines)
+
+    photo = read_people(folder / "val.json").paths[0].read_bytes()
+    with on_core(SERVER_CORE), local_server([paths["der"], "--device", "cpu"]) as server:
+        rounds = [
+            (
+                wrk(f"{server.url}/predict", photo, {}, 16, 3).per_second,
+                bare_images_per_second(demur.load(paths["der"], "cpu")),
+            )
+            for _ in range(3)
+        ]
+    served, alone = np.median(rounds, axis=0)
+    print(f"\nOne core, one JPEG a request: {served:.0f} a second, {served / alone:.0%} of bare.")
+
+
+def bare_images_per_second(model: demur.Model) -> float:
+    sizes = (1,) if model.manifest.sampling == "mc_dropout" else (1, 8)
+    return max(bare_rows_per_second(model, rows) for rows in sizes)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""What the review queue costs in throughput, and how long a claim takes among a million cases."""
+
+import contextlib
+import json
+import tempfile
+import time
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+import demur
+from benchmarks.common import RESULTS, parser, print_table, simulated_table
+from benchmarks.graphs import default_model
+from benchmarks.wrk import wrk
+from demur.local_server import local_server
+from demur.remote.connection import Connection
+from demur.service.jobs import NewCase
+from demur.service.reviews.store import Store
+from demur.simulated import braking
+from tests.postgres import Postgres
+
+ROUNDS, SECONDS, STORED, CLAIMS = 3, 2, 1_000_000, 300
+WORKLOADS = {
+    "1 row, 64 connections": (1, 64),
+    "32 rows, 16 connections": (32, 16),
+    "1,000 rows, 4 connections": (1_000, 4),
+}
+
+
+def simulated_model() -> Path:
+    return default_model(simulated_table(), "der")
+
+
+def tenth_deferred(model: demur.Model, count: int) -> list[dict]:
+    rows = braking(4 * count, seed=1).select(model.columns)
+    deferred = model.predict(rows).defer
+    chosen = [
+        *np.flatnonzero(deferred)[: count // 10],
+        *np.flatnonzero(~deferred)[: count - count // 10],
+    ]
+    return rows[np.random.default_rng(0).permutation(chosen)].to_dicts()
+
+
+def rates(path: Path, rows: list[dict], *options: str) -> list[float]:
+    with local_server([path, "--device", "cpu", *options]) as server:
+        found = []
+        for size, connections in WORKLOADS.values():
+            bodies = [
+                json.dumps({"instances": rows[at : at + size]}).encode()
+                for at in range(0, len(rows), size)
+            ]
+            found.append(
+                size * wrk(f"{server.url}/predict", bodies, {}, connections, SECONDS).per_second
+            )
+        return found
+
+
+def claim_milliseconds(path: Path, database: str, row: dict) -> list[str]:
+    """All of the cases are open, and the claims come over HTTP."""
+    model = demur.load(path, "cpu")
+    texts = json.dumps(row), json.dumps(model.predict(row).to_dicts()[0])
+    with contextlib.closing(Store(database)) as store:
+        store.register(model.name, model.version, model.manifest)
+        for start in range(0, STORED, 10_000):
+            cases = [
+                NewCase(
+                    f"{at:032x}", model.name, model.version, time.time(), None, True, False, *texts
+                )
+                for at in range(start, start + 10_000)
+            ]
+            store.add(cases, {})
+    with local_server([path, "--reviews", database]) as server:
+        service, taken = Connection(server.url), []
+        for _ in range(CLAIMS):
+            started = time.perf_counter()
+            assert service.ask("/v1/reviews/claim", b'{"reviewer": "benchmark"}')["review"]
+            taken.append(1_000 * (time.perf_counter() - started))
+    return [f"{ms:.1f}" for ms in np.quantile(taken, [0.5, 0.99])]
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--skip-claims", action="store_true")
+    chosen, path = arguments.parse_args(), simulated_model()
+    rows = tenth_deferred(demur.load(path, "cpu"), 4_000)
+    with tempfile.TemporaryDirectory(dir=RESULTS) as folder, Postgres() as postgres:
+        stores = {
+            "SQLite": lambda: f"{folder}/{uuid.uuid4().hex}.db",
+            "PostgreSQL": postgres.new_database,
+        }
+        rounds = [
+            [rates(path, rows), *(rates(path, rows, "--reviews", new()) for new in stores.values())]
+            for _ in range(ROUNDS)
+        ]
+        lines = [
+            [name, f"{plain:,.0f}", *(f"{rate:,.0f} ({rate / plain:.0%})" for rate in queued)]
+            for name, (plain, *queued) in zip(WORKLOADS, np.median(rounds, axis=0).T, strict=True)
+        ]
+        print_table(
+            "Rows a second, with 10% deferred and 1% audited", ["", "No queue", *stores], lines
+        )
+        if not chosen.skip_claims:
+            lines = [
+                [name, *claim_milliseconds(path, new(), rows[0])] for name, new in stores.items()
+            ]
+            print_table(
+                "A claim among a million open cases", ["", "Median (ms)", "p99 (ms)"], lines
+            )
+
+
+if __name__ == "__main__":
+    main()
