@@ -50,15 +50,17 @@ class FixedMaskDropout(nn.Module):
 class ChannelDropout(FixedMaskDropout):
     """Drops whole channels of an image trunk's stage. Masks are folded into the batch axis."""
 
-    def __init__(self, channels: int, rate: float, samples: int, first: bool) -> None:
+    def __init__(
+        self, channels: int, rate: float, samples: int, first: bool, channels_last: bool
+    ) -> None:
         """The `first` of a network's turns each row into one row for each mask."""
         super().__init__(channels, rate, samples)
-        self.first = first
+        self.first, self.channels_last = first, channels_last
 
     def forward(self, features: Tensor) -> Tensor:
         channels = self.masks.shape[-1]
         shape = [1] * (features.ndim - 1)
-        shape[0 if features.ndim == 4 and features.shape[1] == channels else -1] = channels
+        shape[0 if features.ndim == 4 and not self.channels_last else -1] = channels
         if self.training:
             kept = features.new_ones(len(features), *shape)
             return features * nn.functional.dropout(kept, self.rate)

@@ -35,7 +35,8 @@ class Body(nn.Module):
         return inputs
 
     def forward(self, inputs: Tensor) -> Seen:
-        return Seen(inputs.flatten(1) if self.own is None else self.own(inputs))
+        # A module may change its input in place.
+        return Seen(inputs.flatten(1) if self.own is None else self.own(inputs.clone()))
 
 
 class PoseBody(Body):
@@ -54,7 +55,7 @@ class FrozenBody(Body):
         called: list[nn.Module] = []
         layers = [m for m in module.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
         with _watching(layers, lambda layer, inputs: called.append(layer)):
-            module(example)
+            module(example.clone())
         self._last = called[-1:]
 
     def train(self, mode: bool = True) -> "FrozenBody":
@@ -139,7 +140,9 @@ class TensorTrunk(Trunk):
         if self.dense:
             return features.flatten(2).mT
         if features.ndim > 2 and math.prod(features.shape[1:]) > MOST_FEATURES:
-            return features.flatten(2).mean(-1)
+            # Channels come first in a convolution's output, and last in a sequence's.
+            first, last = features.flatten(2).mean(2), features.flatten(1, -2).mean(1)
+            return torch.cat([first, last], dim=1) if features.ndim == 3 else first
         return features.flatten(1) if features.ndim > 1 else features[:, None]
 
     def _summary(self, inputs: Tensor) -> Tensor:

@@ -44,11 +44,14 @@ class Backbone(nn.Module):
         mean, spread = (torch.tensor(stages.pretrained_cfg[key]) for key in ("mean", "std"))
         self.register_buffer("gain", 1 / (255 * spread))
         self.register_buffer("offset", -mean / spread)
+        self.channels_last = getattr(stages, "output_fmt", None) == "NHWC"
         self.dropouts = nn.ModuleList()
         modules = {_plain(name): module for name, module in stages.named_modules()}
         for at, stage in enumerate(described if dropout else ()):
             self.dropouts.append(
-                layer := ChannelDropout(stage["num_chs"], dropout, samples, not at)
+                layer := ChannelDropout(
+                    stage["num_chs"], dropout, samples, not at, self.channels_last
+                )
             )
             modules[_plain(stage["module"])].register_forward_hook(layer.after)
 
@@ -70,8 +73,8 @@ class Backbone(nn.Module):
 
     def _run(self, network: nn.Module, pixels: Tensor) -> list[Tensor]:
         return [
-            stage if stage.shape[1] == channels else stage.permute(0, 3, 1, 2)
-            for stage, channels in zip(network(pixels)[self.skipped :], self.channels, strict=True)
+            stage.permute(0, 3, 1, 2) if self.channels_last else stage
+            for stage in network(pixels)[self.skipped :]
         ]
 
     @property

@@ -29,6 +29,8 @@ class Access:
                 f"other machines could reach {settings.host or 'every address'}; "
                 "set DEMUR_API_KEYS, or say --no-auth"
             )
+        if self.review_keys and not self.api_keys:
+            raise DemurError("review keys need DEMUR_API_KEYS too, or anyone could read the cases")
         if settings.reviews and self.api_keys and not self.review_keys:
             raise DemurError("--reviews with API keys needs DEMUR_REVIEW_KEYS too")
 

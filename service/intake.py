@@ -47,7 +47,8 @@ class Intake:
         name, version, answers = self._model.name, self._model.version, result.answers()
         job.cases, request.review_ids = [], {}
         for row, sent in zip(rows, job.codec.sent(job.headers, job.body, rows), strict=True):
-            identifier, code = f"{stem}{row:06x}", codes[row]
+            # A retry that a newer model defers must not take the id of the first try's audit.
+            identifier = f"{stem}{2 * row + ((code := codes[row]) > 0):06x}"
             answer, audit = _encode(answers[first + row]).decode(), audits[row] and code != INVALID
             job.cases.append(
                 NewCase(

@@ -49,7 +49,7 @@ def describe_api(app: FastAPI, registry: Registry, with_models: bool) -> Schema:
     for operation in (own for path in document["paths"].values() for own in path.values()):
         operation["responses"].pop("422", None)
         operation["responses"]["default"] = _response("What is wrong, and what to do.", Error)
-    if registry.access.api_keys or registry.access.review_keys:
+    if registry.access.api_keys:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
     paths = {} if with_models else {"/v1/models/{name}:predict": _any_model()}

@@ -24,9 +24,10 @@ class Sent(msgspec.Struct, gc=False):
 
 
 def key_text(key: object) -> str | None:
-    """7 and "7" are one key. One that a database could not hold or index becomes its hash."""
+    """7, 7.0 and "7" are one key. One that a database could not hold or index becomes its hash."""
     if key is None:
         return None
+    key = int(key) if isinstance(key, float) and key.is_integer() else key
     text = key if isinstance(key, str) else json.dumps(key, sort_keys=True)
     if len(text) <= LONGEST_KEY and text.isprintable():
         return text

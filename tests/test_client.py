@@ -114,6 +114,12 @@ def test_a_file_is_routed_through_a_service_with_keys(folder, tmp_path):
         )
         deferred = pl.read_csv(tmp_path / "not.csv")
         with demur.Client(server.url, api_key=KEY) as client:
+            for _ in range(2):
+                demur.score(
+                    client, tmp_path / "in.csv", tmp_path / "again.csv", idempotency_key="job"
+                )
+        assert metric(server, "demur_review_backlog") == 2 * len(deferred)
+        with demur.Client(server.url, api_key=KEY) as client:
             cases = list(map(client.review, deferred["review_id"]))
     assert len(pl.read_csv(tmp_path / "ok.csv")) == 1
     assert [case["key"] for case in cases] == ["01", "02", "03", "04"]

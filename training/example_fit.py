@@ -20,7 +20,7 @@ from demur.summary import input_line
 from demur.targets import Units
 from demur.threads import ahead
 from demur.training import assembly, ranks, splitting
-from demur.training.data.examples import Examples
+from demur.training.data.examples import Examples, row_hash
 from demur.training.data.pictures import DEFAULT_BACKBONE, Pictures
 from demur.training.export import export
 from demur.training.fit import Batch, Fit, Schedule
@@ -29,8 +29,8 @@ from demur.training.optimiser import half_precision
 from demur.training.options import FitOptions
 
 CHECKS = 10
-# The stopping step is picked on this many batches, and novelty is fitted to this many rows.
-CHECKED_BATCHES, NOVELTY_ROWS = 8, 20_000
+# The stopping step is picked on this many batches, and the evidence measured on this many rows.
+CHECKED_BATCHES, MEASURED_ROWS = 8, 20_000
 # With --minutes alone the fit takes all of them, up to this many times its usual length.
 LONGEST = 15
 # Before a fit this long, the export is tried, so that a layer which ONNX lacks fails at once.
@@ -73,9 +73,8 @@ class ExampleFit:
         )
 
         fit = Fit(network.to(self._device), schedule)
-        checkpoint = self._run.checkpoint(
-            examples.row_hashes, self._targets, repr(network), self._labels()
-        )
+        start = row_hash(*(w.detach().cpu().numpy().tobytes() for w in network.parameters()))
+        checkpoint = self._run.checkpoint(examples.row_hashes, examples.labels_hash, start)
         progress = fit.run(
             lambda step: self._batches(batch, step), self._error, self._run.advance, checkpoint
         )
@@ -99,9 +98,6 @@ class ExampleFit:
     def _may_not_export(self, network: Network) -> bool:
         usual = getattr(self._examples.input, "backbone", None) == DEFAULT_BACKBONE
         return bool(network.trunk.borrowed()) and not usual
-
-    def _labels(self) -> bytes:
-        return b"".join(truth.tobytes() for _, truth in self._tune)
 
     def _schedule(self) -> tuple[int, Schedule]:
         options, rows = self._options, len(self._fit_rows)
@@ -172,19 +168,21 @@ class ExampleFit:
         evidence = network.evidence
         pooled: list[Tensor] = []
 
-        def fitted_rows(rows: Indices) -> Iterator[tuple[Features, Tensor]]:
+        rows = self._fit_rows[:MEASURED_ROWS]
+
+        def fitted_rows() -> Iterator[tuple[Features, Tensor]]:
             for read in map(self._examples.read, self._examples.parts(rows)):
                 features, _, mask = self._seen(network, read)
-                if sum(map(len, pooled)) < NOVELTY_ROWS:
-                    pooled.append(features.pooled.cpu())
+                pooled.append(features.pooled.cpu())
                 yield features, mask
 
         if evidence is None:
-            collections.deque(fitted_rows(self._fit_rows[:NOVELTY_ROWS]), 0)
+            collections.deque(fitted_rows(), 0)
         else:
             noise = torch.cat([assembly.noise(network, network.read(own)) for own in left_out], 1)
             evidence.learn_from_left_out(errors, noise, counted)
-            evidence.measure(assembly.precisions(network, *b) for b in fitted_rows(self._fit_rows))
+            batches = (assembly.precisions(network, *batch) for batch in fitted_rows())
+            evidence.measure((phi, w * (len(self._fit_rows) / len(rows))) for phi, w in batches)
         ordinary, unseen = torch.cat(pooled), torch.cat([own.pooled for own in left_out]).cpu()
         if isinstance(network.trunk, TensorTrunk) and network.trunk.small:
             network.novelty = fit_number_novelty(ordinary.numpy(), self._options.seed)

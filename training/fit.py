@@ -125,6 +125,11 @@ class Fit:
         with torch.no_grad():
             torch._foreach_lerp_(*self._averaged, max(1 / AVERAGE_OVER, 10 / (10 + progress.step)))
             if int(done * schedule.checks) > progress.checks:
+                for kept, buffer in zip(
+                    self._average.buffers(), self._network.buffers(), strict=True
+                ):
+                    if not any(kept is averaged for averaged in self._averaged[0]):
+                        kept.copy_(buffer)
                 error = error_of(self._average)
                 progress.checks, progress.best = (
                     int(done * schedule.checks),

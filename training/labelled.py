@@ -92,7 +92,7 @@ class Loaded:
             raise DemurError(f"{self.table.place(self.batch, row)}: {self.batch.broken[row]}")
         if not len(self.batch.frame):
             raise DemurError(f"{self.table.label} has no rows")
-        if _ends_with_totals(self.batch.frame):
+        if SOURCE not in map(fold, self.table.names) and _ends_with_totals(self.batch.frame):
             say(f"Skipped row {self.batch.numbers[-1]}, which holds totals.")
             self.batch = Batch(self.batch.frame.head(-1), self.batch.numbers[:-1])
         self.marks = [name for name in self.table.names if fold(name) == SOURCE]

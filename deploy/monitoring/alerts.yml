@@ -2,7 +2,7 @@ groups:
   - name: demur
     rules:
       - alert: DemurDown
-        expr: up{job="demur"} == 0 or absent(up{job="demur"})
+        expr: up{job="demur"} == 0 or absent(demur_model_info)
         for: 2m
         labels: {severity: page}
         annotations:

@@ -3,6 +3,7 @@ rule_files: [alerts.yml]
 tests:
   - interval: 1m
     input_series:
+      - {series: demur_model_info, values: 1+0x70}
       - {series: 'up{job="demur"}', values: 1+0x70}
     alert_rule_test:
       - eval_time: 1h
@@ -10,6 +11,7 @@ tests:
         exp_alerts: []
   - interval: 1m
     input_series:
+      - {series: demur_model_info, values: 1+0x70}
       - {series: 'up{job="demur"}', values: 0+0x70}
     alert_rule_test:
       - eval_time: 1h

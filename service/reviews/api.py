@@ -34,14 +34,13 @@ class Verdict(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Label(msgspec.Struct, forbid_unknown_fields=True):
-    key: str | int
+    key: str | int | float
     value: Any
 
 
 class Labels(msgspec.Struct, forbid_unknown_fields=True):
     labels: Annotated[list[Label], msgspec.Meta(max_length=MOST_LABELS)]
     model: str | None = None
-    source: Name = "pipeline"
 
 
 def router(registry: Registry, desk: Desk) -> APIRouter:
@@ -112,7 +111,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
             registry.find(asked.model).model.name,
             [(x.key, x.value) for x in asked.labels],
         )
-        return await reply(lambda: {"closed": deciding.label(store, model, pairs, asked.source)})
+        return await reply(lambda: {"closed": deciding.label(store, model, pairs)})
 
     @routes.get("/{review_id}", dependencies=reading)
     async def review(review_id: str) -> Response:

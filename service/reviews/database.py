@@ -1,6 +1,7 @@
 """Opens SQLite or PostgreSQL and brings its tables up to date. All that differs is here."""
 
 import contextlib
+import re
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -91,12 +92,16 @@ class Database:
 
 def _url(address: str) -> sa.URL:
     """No message quotes the address, which may hold a password."""
+    if re.search(r"(^|\s)(host|dbname|user|password)=", address):
+        raise DemurError(f"the review database is not given as keywords; {_URLS}")
     if "://" not in address and not address.startswith(("sqlite:", "postgres:", "postgresql:")):
         return sa.URL.create("sqlite", database=address)
     try:
         url = sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
         raise DemurError(f"the review database's URL cannot be read; {_URLS}") from None
+    if "@" in f"{url.host}{url.database}" and url.get_backend_name() != "sqlite":
+        raise DemurError("in the review database's password, write @ as %40 and / as %2F")
     if url.get_backend_name() in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":

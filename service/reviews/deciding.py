@@ -47,16 +47,19 @@ def decide(
     return Case(store, row)
 
 
-def label(store: Store, model: str, labels: Sequence[tuple[Any, Any]], source: str) -> int:
+def label(store: Store, model: str, labels: Sequence[tuple[Any, Any]]) -> int:
     """Closes the open cases that have these keys, or none of them if a value is at fault."""
     if model not in {row.name for row in store.versions()}:
         return 0
-    values, source = {key_text(key) or "": value for key, value in labels}, reviewer_name(source)
+    values: dict[str, Any] = {}
+    for key, value in labels:
+        if values.setdefault(key_text(key) or "", value) != value:
+            raise DemurError(f"key {quoted(key)} is given two different values")
     outcomes = []
     for row in store.open_with_keys(model, list(values)):
         try:
             outcomes.append(
-                (row, _outcome(Case(store, row), source, "correct", values[row.key], None))
+                (row, _outcome(Case(store, row), "pipeline", "correct", values[row.key], None))
             )
         except DemurError as error:
             raise DemurError(f"key {quoted(row.key)}: {error}") from None

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from demur.errors import DemurError
 from demur.model import Model
 from demur.service.jobs import Job, Refusal
 from demur.service.logs import log, with_fields
@@ -35,6 +36,10 @@ class Waiting(NamedTuple):
 
 class Desk:
     def __init__(self, settings: Settings) -> None:
+        if settings.audit_share and settings.retention_days <= settings.audit_due_days:
+            raise DemurError(
+                "--retention-days must be above --audit-due-days, or overdue audits would not count"
+            )
         self.settings, self.store = settings, Store(settings.reviews or "")
         self.is_up, self.stored, self.lost_audits = True, 0, 0
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="demur-commit")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ import polars as pl
 from demur.arrays import Floats
 from demur.coco import SOURCE, as_coco
 from demur.columns import CategoryColumn, Column, as_instance
-from demur.encode import LARGEST_VALUE
 from demur.errors import DemurError, listed, quoted, suggestion
 from demur.files import PathLike, atomic_write, check_destination
 from demur.images import Photo
@@ -30,6 +28,7 @@ class Exported:
     rows: int = 0
     unanswered: int = 0
     unreadable: int = 0
+    audits: int = 0
 
 
 def export(store: Store, out: PathLike, model: str | None, audits: bool) -> Exported:
@@ -47,6 +46,9 @@ def export(store: Store, out: PathLike, model: str | None, audits: bool) -> Expo
         if row.label is None:
             counts.unanswered += 1
             continue
+        if row.audit and not audits:
+            counts.audits += 1
+            continue
         try:
             record = _record(Case(store, row), row.content, manifest, files)
         except DemurError:
@@ -54,9 +56,8 @@ def export(store: Store, out: PathLike, model: str | None, audits: bool) -> Expo
         else:
             records.append(record | {SOURCE: "audit" if audits else "review", "review_id": row.id})
     if not records:
-        raise DemurError(
-            f"{model} has no usable {'labelled audit' if audits else 'corrected case'} yet"
-        )
+        what = "labelled audit" if audits else "corrected case, other than its audits"
+        raise DemurError(f"{model} has no usable {what}")
     if isinstance(manifest.sites, Joints) and is_coco:
         with atomic_write(out) as file:
             file.write(json.dumps(as_coco(records, manifest.sites)).encode())
@@ -86,19 +87,18 @@ def _record(case: Case, image: bytes | None, manifest: Manifest, files: Path) ->
         sites, "names", None
     ) != getattr(manifest.sites, "names", None):
         raise DemurError("it has other targets")
+    if case.is_invalid:
+        raise DemurError("the model could not read it")
     if own is None:
         record = _cells(manifest.columns, case.cells())
     elif own.kind == "tensor":
         record = own.to_json(case.instance)
     else:
-        case.image = image
-        case.window()
         photo = Photo(image or b"")
-        photo.whole(8, 8)
         record = {own.name: _saved(files, f"{case.row.id}.{photo.format}", image or b"")}
         if in_pixels(sites):
             return record | {
-                "size": Photo(image or b"").upright_size(),
+                "size": photo.upright_size(),
                 "box": case.instance.get("box"),
                 "joints": label,
             }
@@ -120,8 +120,6 @@ def _cells(columns: Sequence[Column], cells: dict[str, Any]) -> dict[str, Any]:
     if any(column.name not in cells for column in columns):
         raise DemurError("it lacks a column")
     values = [column.read(cells[column.name]) for column in columns]
-    if max(abs(value) for value in [0, *values] if not math.isnan(value)) > LARGEST_VALUE:
-        raise DemurError("it has too large a number")
     return as_instance(columns, values) | {
         column.name: str(cells[column.name])
         for column, value in zip(columns, values, strict=True)

@@ -9,7 +9,7 @@ models = sa.Table(
     metadata,
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("version", sa.Text, primary_key=True),
-    sa.Column("created", sa.Double, nullable=False),
+    sa.Column("used", sa.Double, nullable=False),
     sa.Column("manifest", sa.Text, nullable=False),
 )
 

@@ -1,9 +1,11 @@
 """How the queue stands, and whether the audits bear the model's promise out."""
 
 import collections
+import functools
 import math
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,7 +38,7 @@ class Audited(msgspec.Struct):
     version: str
     labelled: int
     unanswered: int
-    """Overdue, rejected or cancelled. The bounds allow for any outcome of these."""
+    """Overdue or likely to be, rejected or cancelled. The bounds allow for any outcome of these."""
     level: float
     coverage: dict[str, Bounded]
     coverage_accepted: dict[str, Bounded]
@@ -87,6 +89,27 @@ class Standing(msgspec.Struct):
         yield from (backlog, oldest, counts, broken, risk, *by_target.values())
 
 
+class Sample(NamedTuple):
+    """The latest audits that are past their due time, closed before it, and still to come."""
+
+    due: Sequence[Row]
+    early: Sequence[Row]
+    pending: Sequence[Row]
+
+    def accepted(self) -> "Sample":
+        return Sample(*([row for row in part if not row.deferred] for part in self))
+
+    def scores(self) -> list[Score]:
+        decode = msgspec.json.Decoder(Score).decode
+        return [decode(row.score) for row in (*self.due, *self.early) if row.score]
+
+    def unanswered(self) -> int:
+        """With as many of the pending as the past suggests, or early labels would drown these."""
+        overdue, dropped = (sum(not row.score for row in part) for part in (self.due, self.early))
+        expected = round(len(self.early) * overdue / (len(self.due) - overdue + 1))
+        return overdue + dropped + min(len(self.pending), expected)
+
+
 def measure(store: Store, kept_seconds: float, due_seconds: float) -> Standing:
     now, versions = time.time(), store.versions()
     backlog = {(row.model, row.deferred): row for row in store.backlog()}
@@ -97,14 +120,14 @@ def measure(store: Store, kept_seconds: float, due_seconds: float) -> Standing:
             queues.append(Queue(name, kind, *((row.open, now - row.oldest) if row else (0, 0))))
     audits: list[Audited] = []
     seen: collections.Counter[str] = collections.Counter()
-    for name, version in versions:
+    for name, version in ((row.name, row.version) for row in versions):
         seen[name] += 1
         if seen[name] <= LATEST_VERSIONS:
+            latest = functools.partial(store.audits, name, version, limit=LATEST_AUDITS)
             # Open audits outlive retention, so older ones would be all the unanswered kind.
-            found = store.audits(
-                name, version, now - kept_seconds, now - due_seconds, LATEST_AUDITS
-            )
-            if found:
+            due, recent = (now - kept_seconds, now - due_seconds), (now - due_seconds, math.inf)
+            found = Sample(latest(due), latest(recent, closed=True), latest(recent, closed=False))
+            if found.due or found.early:
                 audits.append(_audited(name, version, store.manifest(name, version), found))
     return Standing(queues, audits)
 
@@ -137,12 +160,9 @@ def _mean_bounds(values: Sequence[float | None]) -> Bounded:
     return Bounded(*(float(known.mean() + side * half) for side in (0, -1, 1)))
 
 
-def _audited(name: str, version: str, manifest: Manifest, found: Sequence[Row]) -> Audited:
-    decode = msgspec.json.Decoder(Score).decode
-    scored = [(deferred, decode(score)) for deferred, score in found if score]
-    every, accepted = [s for _, s in scored], [s for deferred, s in scored if not deferred]
-    unanswered = len(found) - len(every)
-    unanswered_accepted = sum(not deferred for deferred, _ in found) - len(accepted)
+def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audited:
+    every, accepted = found.scores(), found.accepted().scores()
+    unanswered, unanswered_accepted = found.unanswered(), found.accepted().unanswered()
     targets = list(enumerate(target.name for target in manifest.targets))
     coverage = {n: share_bounds([s.covered[at] for s in every], unanswered) for at, n in targets}
     risk = share_bounds([score.missed for score in accepted], unanswered_accepted)

@@ -34,6 +34,7 @@ class Store:
     def __init__(self, address: str, create: bool = True) -> None:
         self.database = Database(address, create)
         self._manifests: dict[tuple[str, str], Manifest] = {}
+        self._in_use: dict[str, str] = {}
         # One statement for any number of cases. Row by row, each would wait for the event
         # loop to hand over the interpreter.
         names, row = (
@@ -53,12 +54,13 @@ class Store:
 
     def register(self, name: str, version: str, manifest: Manifest) -> None:
         """A case outlives its model file, so the terms in which to read it are kept too."""
-        if (name, version) not in self._manifests:
-            row = {"name": name, "version": version, "created": time.time()}
+        if self._in_use.get(name) != version:
+            row, now = {"name": name, "version": version}, {"used": time.time()}
             with self.database.writing() as connection:
                 insert = self.database.insert_new(models)
-                connection.execute(insert, row | {"manifest": manifest.model_dump_json()})
-            self._manifests[name, version] = manifest
+                connection.execute(insert, row | now | {"manifest": manifest.model_dump_json()})
+                connection.execute(sa.update(models).filter_by(**row).values(now))
+            self._in_use[name] = version
 
     def manifest(self, name: str, version: str) -> Manifest:
         if (name, version) not in self._manifests:
@@ -67,10 +69,8 @@ class Store:
         return self._manifests[name, version]
 
     def versions(self) -> Sequence[Row]:
-        """The newest first."""
-        return self._all(
-            sa.select(models.c.name, models.c.version).order_by(models.c.created.desc())
-        )
+        """The one that came into use last is first, also after a rollback."""
+        return self._all(sa.select(models.c.name, models.c.version).order_by(models.c.used.desc()))
 
     def add(self, new: Sequence[NewCase], files: Mapping[str, bytes]) -> None:
         with self.database.writing(one_statement=not files) as connection:
@@ -96,24 +96,23 @@ class Store:
     def claim(
         self, reviewer: str, seconds: float, model: str | None = None, kind: str | None = None
     ) -> Row | None:
-        """The oldest open case that no one holds. `kind` is "deferred" or "audit"."""
+        """The oldest open case that no one holds. Deferred ones come first: a pipeline waits."""
         now = time.time()
         free = sa.or_(cases.c.lease_until.is_(None), cases.c.lease_until < now)
         names = {row.name for row in self.versions() if model in (None, row.name)}
-        queues = [
-            sa.select(cases.c.id)
-            .filter_by(model=name, deferred=deferred)
-            .where(is_open, free)
-            .order_by(cases.c.created)
-            .limit(1)
-            for name in names
-            for deferred in (True, False)
-            if kind in (None, "deferred" if deferred else "audit")
-        ]
-        heads = [(self._all(queue.add_columns(cases.c.created)), queue) for queue in queues]
-        for _, queue in sorted(
-            ((h[0].created, q) for h, q in heads if h), key=lambda pair: pair[0]
-        ):
+
+        def queues() -> Iterator[sa.Select[Any]]:
+            for deferred in {"deferred": [True], "audit": [False]}.get(kind or "", [True, False]):
+                waiting = sa.select(cases.c.id).filter_by(deferred=deferred).where(is_open, free)
+                own = [waiting.filter_by(model=n).order_by(cases.c.created).limit(1) for n in names]
+                heads = {
+                    q: found[0].created
+                    for q in own
+                    if (found := self._all(q.add_columns(cases.c.created)))
+                }
+                yield from sorted(heads, key=heads.__getitem__)
+
+        for queue in queues():
             first = queue.with_for_update(skip_locked=True).correlate(None).scalar_subquery()
             lease = (
                 sa.update(cases)
@@ -186,18 +185,23 @@ class Store:
         )
 
     def audits(
-        self, model: str, version: str, since: float, due: float, limit: int
+        self,
+        model: str,
+        version: str,
+        between: tuple[float, float],
+        limit: int,
+        closed: bool | None = None,
     ) -> Sequence[Row]:
-        """The latest that are closed or overdue."""
+        """The latest that were made between those times."""
         query = sa.select(cases.c.deferred, cases.c.score).filter_by(model=model, version=version)
-        counts = sa.or_(~is_open, cases.c.created < due)
-        query = query.where(is_audit, cases.c.created > since, counts)
+        query = query.where(is_audit, cases.c.created > between[0], cases.c.created <= between[1])
+        query = query if closed is None else query.where(~is_open if closed else is_open)
         return self._all(query.order_by(cases.c.created.desc()).limit(limit))
 
     def for_export(self, model: str, audits: bool) -> Iterator[Row]:
-        """Every audit, or every other case that was corrected, with its image."""
+        """Every audit, or every deferred case that was corrected, with its image."""
         query = sa.select(cases, images.c.content).outerjoin(images, images.c.id == cases.c.id)
-        chosen = is_audit if audits else sa.and_(~is_audit, cases.c.label.is_not(None))
+        chosen = is_audit if audits else sa.and_(cases.c.deferred, cases.c.label.is_not(None))
         query = query.where(cases.c.model == model, chosen).order_by(cases.c.created, cases.c.id)
         with self.database.reading() as connection:
             yield from connection.execution_options(yield_per=100).execute(query)

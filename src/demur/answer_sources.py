@@ -41,7 +41,12 @@ def local_answers(
 
 @contextlib.contextmanager
 def remote_answers(
-    client: Client, data: Any, options: ReadOptions, limits: dict[str, Any], key: str | None
+    client: Client,
+    data: Any,
+    options: ReadOptions,
+    limits: dict[str, Any],
+    key: str | None,
+    run: str | None,
 ) -> Iterator[Source]:
     try:
         model = client.describe()
@@ -59,7 +64,7 @@ def remote_answers(
     parameters = client.parameters(**limits)
 
     def answer(item: tuple[Batch, sending.Outgoing]) -> tuple[Batch, Predictions]:
-        return item[0], client.send(item[1], parameters, None)
+        return item[0], client.send(item[1], parameters, run and f"{run} {item[0].numbers[:1]}")
 
     with contextlib.ExitStack() as stack:
         if (own := model.input) is None:

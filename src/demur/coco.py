@@ -1,6 +1,6 @@
 """Reads a COCO keypoints file: one row for each annotated person."""
 
-import contextlib
+import collections
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.files import listed_path
-from demur.image_input import BOX_MARGIN, Box, read_box
+from demur.image_input import BOX_MARGIN, SMALLEST_BOX, Box
 from demur.sites import Joints
 
 SOURCE = "demur_source"
@@ -55,11 +55,16 @@ class People:
 
     def labelled(self, say: Callable[[str], None]) -> Self:
         crowds = np.array([bool(record.get("iscrowd")) for record in self.records], bool)
-        keep = np.flatnonzero(~np.isnan(self.joints).all(axis=(1, 2)) & ~crowds)
+        specks = np.array(
+            [b is not None and (min(b[2:]) <= 0 or max(b[2:]) < SMALLEST_BOX) for b in self.boxes]
+        )
+        if specks.mean() > 0.5:
+            raise DemurError(f"{self.label}: its boxes must be [x, y, width, height] in pixels")
+        keep = np.flatnonzero(~np.isnan(self.joints).all(axis=(1, 2)) & ~crowds & ~specks)
         if not len(keep):
             raise DemurError(f"{self.label}: no annotation has a labelled joint")
         if skipped := len(self.records) - len(keep):
-            say(f"Skipped {skipped:,} annotations of crowds, or without a labelled joint.")
+            say(f"Skipped {skipped:,} annotations: crowds, specks, or without a labelled joint.")
         return self.take(keep)
 
     def take(self, rows: Indices) -> Self:
@@ -139,6 +144,10 @@ def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> Peop
     if not rows:
         raise DemurError(f"{label} has no annotation with keypoints")
     numbers, records, paths, boxes, joints, solid = map(list, zip(*rows, strict=True))
+    people_in = collections.Counter(paths)
+    for row, path in enumerate(paths):
+        if boxes[row] is None and people_in[path] > 1:
+            boxes[row] = _box_around(joints[row], row)
     solids = None if np.isnan(solid).all() else np.array(solid)
     limbs = _limbs(posed[0].skeleton, len(names))
     places = [_place(label, *pair) for pair in zip(numbers, records, strict=True)]
@@ -183,16 +192,28 @@ def _person(
         )
     joints = _points(annotation.get("keypoints"), count, 2, "keypoints")
     key = next((key for key in SOLID_KEYS if annotation.get(key)), SOLID_KEYS[0])
-    box, labelled = None, joints[~np.isnan(joints[:, 0])]
-    if annotation.get("bbox"):
-        # COCO itself has empty boxes among its unlabelled people.
-        with contextlib.suppress(*[DemurError] * (not len(labelled))):
-            box = read_box(annotation["bbox"])
-    elif len(labelled) > 1:
-        low, extent = labelled.min(axis=0), np.maximum(np.ptp(labelled, axis=0), 2)
-        box = read_box([*(low - 0.08 * extent), *(1.16 * extent)])
+    box = _box(annotation["bbox"]) if annotation.get("bbox") else None
     solid = _points(annotation.get(key), count, 3, key)
+    solid[np.isnan(joints[:, 0]) & ~solid.any(axis=1)] = np.nan
     return image | annotation, listed_path(folder, name), box, joints, solid
+
+
+def _box(given: Any) -> Box:
+    """COCO itself has empty boxes. They are skipped, or answered as invalid."""
+    try:
+        return msgspec.convert(given, Box)  # type: ignore[no-any-return]
+    except ValueError:
+        raise DemurError(f"the bbox {quoted(given)} is not [x, y, width, height]") from None
+
+
+def _box_around(joints: Floats, seed: int) -> Box | None:
+    """Off by a little, as a detector's is: an exact one would give the outer joints away."""
+    labelled = joints[~np.isnan(joints[:, 0])]
+    if len(labelled) < 2:
+        return 0, 0, 0, 0
+    low, extent = labelled.min(axis=0), np.maximum(np.ptp(labelled, axis=0), 2)
+    before, after = np.random.default_rng(seed).uniform(0, 0.16, (2, 2)) * extent
+    return _box([*(low - before).tolist(), *(extent + before + after).tolist()])
 
 
 def _points(given: Any, count: int, axes: int, key: str) -> Floats:
@@ -206,7 +227,11 @@ def _points(given: Any, count: int, axes: int, key: str) -> Floats:
     if points.shape[1] not in (axes, axes + 1):
         raise DemurError(f"{key} must hold {axes + 1} numbers for each of {count} joints")
     known = np.isfinite(points).all(axis=1)
-    known &= points[:, axes] > 0 if points.shape[1] > axes else (axes == 3) | points.any(axis=1)
+    known &= (
+        points[:, axes] > 0
+        if points.shape[1] > axes
+        else (axes == 3) | ~(np.isin(points[:, 0], (0, -1)) & (points[:, 0] == points[:, 1]))
+    )
     return np.where(known[:, None], points[:, :axes], np.nan)
 
 

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,12 +20,13 @@ from demur.images import Photo, Pixels, Source, Window, readable
 from demur.threads import in_parallel
 
 # The window is this much larger than a person's box.
-BOX_MARGIN = 1.15
+BOX_MARGIN, SMALLEST_BOX = 1.15, 2
 # An image is stretched to the model's shape, so another shape than training's is novel.
 SHAPE_MARGIN = 1.2
 MOST_PIXELS_PER_REQUEST = 256_000_000
 
 Box = tuple[float, float, float, float]
+_LIKE_A_BOX = re.compile(r"(bounding|person|crop|b)?[ _-]?box(es)?", re.IGNORECASE)
 _SHAPE = '{"image": {"b64": "..."}}'
 
 
@@ -83,7 +85,11 @@ class ImageInput(Record):
             return Window(width / 2, height / 2, max(size) / 2, max(size) / 2)
         x, y, across, down = box
         inside = min(x + across, width) - max(x, 0), min(y + down, height) - max(y, 0)
-        if max(across, down) < 2 or min(inside) <= 0 or inside[0] * inside[1] < across * down / 4:
+        if (
+            max(across, down) < SMALLEST_BOX
+            or min(inside) <= 0
+            or inside[0] * inside[1] < across * down / 4
+        ):
             raise DemurError(
                 f"the box {[float(f'{side:g}') for side in box]} is tiny, or mostly outside the "
                 f"{width} x {height} image; give [x, y, width, height] in pixels"
@@ -158,6 +164,10 @@ def _parts(instance: Any) -> tuple[Source, Box | None]:
         # COCO's spelling too: ignoring it would answer for the wrong person.
         box = read_box(by_name.get("box", by_name.get("bbox")))
         instance = by_name.get(ImageInput.name, instance)
+        nested = instance if isinstance(instance, Mapping) and ImageInput.name in by_name else ()
+        for name in (*(by_name.keys() - {"box", "bbox"}), *map(str, nested)):
+            if _LIKE_A_BOX.fullmatch(name):
+                raise DemurError(f'{quoted(name)} is not read there; put "box" beside "image"')
     if isinstance(instance, Mapping) and isinstance(text := instance.get("b64"), str):
         return from_base64(text), box
     if isinstance(instance, bytes | os.PathLike | Image.Image | np.ndarray):

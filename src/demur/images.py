@@ -16,7 +16,21 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from demur.errors import DemurError
 
 FORMATS = ("JPEG", "PNG", "WEBP")
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp")
+# Other formats too, so that a file in one is refused and not passed over.
+SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".webp",
+    ".avif",
+    ".bmp",
+    ".gif",
+    ".heic",
+    ".heif",
+    ".tif",
+    ".tiff",
+)
 MOST_PIXELS = 64_000_000
 # Fills what a window takes from beyond the image: the usual mean colour of photographs.
 PADDING = 124, 116, 104

@@ -32,6 +32,8 @@ class RowReader:
                 f"cannot predict for {quoted(rows)}; pass dicts, an array of [rows, columns] or "
                 "a frame, or score a file with demur.score"
             )
+        if rows and all(isinstance(cell, str | int | float | None) for cell in rows):
+            raise DemurError("that is a list of single values; put each row in a list or a dict")
         return self._reader.rows(rows)
 
     def _read_array(self, array: np.ndarray) -> Rows:

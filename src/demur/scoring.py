@@ -48,6 +48,7 @@ def score(
     max_uncertainty: PerTarget | None = None,
     device: Device = "auto",
     key: str | None = None,
+    idempotency_key: str | None = None,
     on_unreachable: Literal["error", "defer"] | None = None,
     quiet: bool = True,
     **reading: Any,
@@ -75,9 +76,11 @@ def score(
                 Client(str(model), on_unreachable=on_unreachable or "error")
             )
         if isinstance(model, Client):
-            source = stack.enter_context(remote_answers(model, data, options, limits, key))
-        elif key is not None or on_unreachable is not None:
-            raise DemurError("--key and --on-unreachable apply to a service's URL, not to a file")
+            source = stack.enter_context(
+                remote_answers(model, data, options, limits, key, idempotency_key)
+            )
+        elif key or idempotency_key or on_unreachable:
+            raise DemurError("--key, --idempotency-key and --on-unreachable apply to a URL")
         else:
             loaded = model if isinstance(model, Model) else load(model, device)
             source = stack.enter_context(local_answers(loaded, data, options, limits))

@@ -94,8 +94,10 @@ def claiming(width, height):
         ({"image": PICTURE, "box": [0, 0, float("nan"), 5]}, "sides above 0"),
         ({"image": PICTURE, "box": [0.1, 0.1, 0.5, 0.8]}, "in pixels"),
         ({"image": PICTURE, "bbox": [290, 0, 100, 100]}, "mostly outside"),
+        ({"image": PICTURE, "bounding_box": [0, 0, 9, 9]}, "not read there"),
+        ({"image": {"b64": "", "box": [0, 0, 9, 9]}}, "not read there"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_bad_instance_is_a_problem_for_its_own_row(given, words):
     problems = BOXED.rows([PICTURE, given]).problems

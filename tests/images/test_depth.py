@@ -90,3 +90,10 @@ def test_numbers_are_read_from_whole_images(pictures):
     for target in ("left", "distance"):
         assert found["rmse"][target] < 0.4 * found["rmse_of_constant"][target]
     assert model.predict(pictures / "new-rooms/0.png").prediction.shape == (1, 2)
+
+
+def test_a_transformer_gets_a_size_that_it_takes(pictures):
+    options = TINY | {"backbone": "test_vit", "image_size": 72, "epochs": 1}
+    assert demur.train(pictures / "new-rooms.csv", **options).manifest.input.shape == (64, 64, 3)
+    with pytest.raises(demur.DemurError, match="--dropout-at head"):
+        demur.train(pictures / "new-rooms.csv", method="map", **options)

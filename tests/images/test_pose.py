@@ -247,3 +247,26 @@ def test_lifting_joints_to_3d(poses, method, multivariate):
     result = model.predict([flat, flat * 80 + 300, flat * 0, flat[:3]])
     np.testing.assert_allclose(result.prediction[0], result.prediction[1], atol=1e-3)
     assert result.reason[2:].tolist() == ["invalid"] * 2
+
+
+def test_coco_as_tools_write_it(pictures, tmp_path, pose):
+    def loosen(content):
+        people = content["annotations"]
+        people[3]["bbox"], people[4]["iscrowd"] = [5, 5, 1.5, 0], 1
+        for person in people[:3]:
+            del person["bbox"]
+        people[5]["keypoints"] = [[-1, -1], *[[9, 9]] * 6]
+
+    people = read_people(changed(pictures, tmp_path, loosen), pictures)
+    assert [box is None for box in people.boxes[:3]] == [False, False, True]
+    assert np.isnan(people.joints[5, :, 0]).tolist() == [True] + [False] * 6
+    assert len(people.labelled(print).paths) == len(people.paths) - 2
+
+    def round_boxes(content):
+        for person in content["annotations"]:
+            person["bbox"] = list(map(round, person["bbox"]))
+
+    rounded = changed(pictures, tmp_path, round_boxes, "people.json")
+    assert demur.evaluate(pose, rounded, images=pictures)["basis"] == "held_out"
+    (tmp_path / "phone.HEIC").write_bytes(b"heic")
+    assert demur.score(pose, tmp_path, tmp_path / "out.csv").deferred == {"invalid": 1}

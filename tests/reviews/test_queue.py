@@ -5,13 +5,18 @@ import json
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+import demur
+from demur.service.jobs import NewCase
 from demur.service.reviews.schema import metadata
-from demur.service.reviews.store import Store
+from demur.service.reviews.standing import measure
+from demur.service.reviews.store import Outcome, Store
 from tests.helpers import (
     ORDINARY,
     WILD,
@@ -186,7 +191,7 @@ def test_the_migrations_give_the_schema(database):
 
 def test_an_audit_is_blind_and_needs_a_real_value(braking, database):
     with with_reviews(braking, database, "--audit-due-days", 1 / 86_400, audits=1) as server:
-        assert defer(server, [ORDINARY | {"key": at} for at in range(40)]) == [None] * 40
+        assert defer(server, [ORDINARY | {"key": float(at)} for at in range(40)]) == [None] * 40
         case = claim(server, kind="audit")
         assert (case["answer"], case["audit"], claim(server, kind="deferred")) == (None, True, None)
         assert decide(server, case["review_id"], "accept").status == 422
@@ -229,6 +234,8 @@ def test_a_database_that_cannot_be_used_stops_the_start(braking, tmp_path):
     for address, words in [
         (newer, "newer demur"),
         ("sqlite://", "memory"),
+        ("host=127.0.0.1 password=hunter2", "keywords"),
+        ("postgresql://me:p@hunter2@127.0.0.1/x", "%40"),
         (tmp_path / "notes.txt", "not a database"),
         ("mysql://me:hunter2@127.0.0.1/x", "SQLite or PostgreSQL"),
     ]:
@@ -238,3 +245,37 @@ def test_a_database_that_cannot_be_used_stops_the_start(braking, tmp_path):
     assert_one_line_failure(
         run_demur("reviews", "export", tmp_path / "x.db", "--out", "x"), "no database"
     )
+
+
+def test_overdue_audits_count_however_many_newer_ones_are_labelled(model, tmp_path):
+    now, day = time.time(), 86_400
+    with contextlib.closing(Store(str(tmp_path / "reviews.db"))) as store:
+        for version in "abcdea":
+            store.register("m", version, model.manifest)
+        times = np.linspace(now - 14 * day, now, 24_000).tolist()
+        store.add(
+            [
+                NewCase(f"{at}", "m", "a", made, None, False, True, "{}", "{}")
+                for at, made in enumerate(times)
+            ],
+            {},
+        )
+        hit = Outcome("corrected", "ada", score='{"covered": [1], "error": [0], "missed": 0}')
+        store.decide(
+            [(SimpleNamespace(id=f"{at}", deferred=False), hit) for at in range(0, 24_000, 2)]
+        )
+        (audited,) = measure(store, 90 * day, 7 * day).audits
+    assert audited.risk.estimate == 0 and 0.48 < audited.risk.upper < 0.53
+
+
+def test_a_retry_that_a_newer_model_defers_reaches_the_feed(folder, model, tmp_path):
+    model.save(served := tmp_path / "braking.onnx")
+    with with_reviews(served, tmp_path / "reviews.db", audits=1) as server:
+        once = {"Idempotency-Key": "same"}
+        assert defer(server, [ORDINARY], once) == [None]
+        demur.calibrate(model, folder / "braking.csv", served, max_uncertainty=0, quiet=True)
+        wait_until(lambda: metric(server, "demur_model_reloads_total", result="loaded"))
+        (review_id,) = defer(server, [ORDINARY], once)
+        assert claim(server)["review_id"] == review_id
+        decide(server, review_id, "reject")
+        assert [d["review_id"] for d in feed(server)["decisions"]] == [review_id]

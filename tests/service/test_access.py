@@ -30,6 +30,7 @@ API, SPARE, REVIEW = (letter * 24 for letter in "abc")
         (["--api-keys", "short"], "at least 16"),
         (["--api-keys", ","], "at least 16"),
         (["--api-keys", API, "--review-keys", API], "no key in common"),
+        (["--review-keys", REVIEW], "DEMUR_API_KEYS"),
         (["--api-keys", API, "--reviews", "x.db"], "DEMUR_REVIEW_KEYS"),
     ],
 )

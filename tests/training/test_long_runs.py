@@ -66,3 +66,12 @@ def test_torchrun_stops_on_sigterm_and_resumes_within_its_budget(tmp_path):
     assert done.stderr.count("Resuming") == done.stdout.count("Wrote model.onnx") == 1
     assert not checkpoint.exists()
     assert demur.evaluate(tmp_path / "model.onnx", plane(500, seed=1))["rmse"] < 0.4
+
+
+def test_another_modules_checkpoint_is_not_resumed(tmp_path):
+    first, second = torch.nn.Linear(3, 1), torch.nn.Linear(3, 1)
+    with pytest.raises(KeyboardInterrupt):
+        demur.wrap(first, Interrupted(3_000), tmp_path / "model.onnx", epochs=9, quiet=True)
+    assert list(tmp_path.glob("*.checkpoint"))
+    model = demur.wrap(second, Interrupted(0), tmp_path / "model.onnx", epochs=9, quiet=True)
+    assert model.predict([0, 0, 0]).prediction[0] == second.bias.item()

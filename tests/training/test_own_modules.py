@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.nn.utils.parametrizations import spectral_norm
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+)
 
 import demur
 from demur.local_server import local_server
@@ -138,3 +145,31 @@ class Choosy(nn.Module):
 def test_what_cannot_work_is_refused_with_the_reason(attempt, words):
     with pytest.raises(demur.DemurError, match=words):
         attempt(noisy(300, 0)[:2])
+
+
+def test_a_loaders_sampler_chooses_the_rows():
+    dataset = TensorDataset(*noisy(300, 0)[:2])
+    loader = DataLoader(dataset, 8, sampler=SubsetRandomSampler(range(200, 300)))
+    assert demur.wrap(Trained(), loader, epochs=1, quiet=True).manifest.training.rows == 100
+    with pytest.raises(demur.DemurError, match="collate_fn"):
+        demur.wrap(Trained(), DataLoader(dataset, collate_fn=list))
+
+
+class Sequences(nn.Module):
+    """Changes its input in place, has buffers of its own, and ends in many normalised tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(spectral_norm(nn.Linear(1, 64)), nn.LayerNorm(64))
+
+    def forward(self, inputs):
+        inputs -= 1
+        return self.layers(inputs[..., None])
+
+
+def test_a_sequence_model_is_pooled_over_its_tokens():
+    torch.manual_seed(0)
+    inputs = torch.rand(500, 1) * 2 + 0.1 * torch.randn(500, 40)
+    data = inputs, inputs.mean(1) + 0.05 * torch.randn(500)
+    model = demur.train(data, trunk=Sequences(), epochs=30, quiet=True)
+    assert model.manifest.held_out.targets["target"]["rmse"] < 0.15

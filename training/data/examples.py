@@ -46,6 +46,8 @@ class Examples:
     numbers: Indices
     """How a user finds each row in their file."""
     row_hashes: RowHashes
+    labels_hash = 0
+    """Of any labels that the rows' hashes leave out."""
     fit_only: Flags
     """Corrections from the review queue, which may never be held out."""
     groups: Groups | None = None

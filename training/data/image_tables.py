@@ -22,6 +22,7 @@ from demur.sites import Pixels
 from demur.threads import in_parallel
 from demur.training import transform
 from demur.training.data.augment import recoloured
+from demur.training.data.examples import row_hash
 from demur.training.data.pictures import Pictures
 from demur.training.labelled import Loaded
 from demur.training.options import FitOptions
@@ -77,6 +78,7 @@ class ImageTargets(ListedImages):
         super().__init__(tables, keeps, using)
         self._columns, self._values = targets, np.concatenate(values)[np.concatenate(keeps)]
         self.target_names = [target.name for target in targets]
+        self.labels_hash = row_hash(self._values.tobytes())
 
     def truth(self, rows: Indices) -> Floats:
         return np.asarray(self._values[rows])
@@ -116,6 +118,7 @@ class DepthMaps(ListedImages):
             in_parallel(self._kind, range(len(self))), self._maps, self.fit_only, strict=True
         )
         kinds = {kind: path for kind, path, is_correction in found if not is_correction}
+        self.labels_hash = row_hash(repr([path.stat().st_mtime_ns for path in self._maps]).encode())
         if len(kinds) > 1:
             raise DemurError(
                 f"{self.label}: {listed(map(str, kinds.values()))} are {' and '.join(kinds)} maps, "

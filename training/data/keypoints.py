@@ -9,6 +9,7 @@ from torch import Tensor
 from demur.arrays import Floats, Indices
 from demur.coco import People
 from demur.errors import DemurError, listed, quoted, suggestion
+from demur.image_input import ImageInput
 from demur.images import Photo
 from demur.manifest import Manifest, Target
 from demur.models.trunks import NeckSize
@@ -41,10 +42,7 @@ class Keypoints(Pictures):
             self.joints = np.concatenate([people.joints, depths[..., None]], axis=-1)
         self.fit_only = people.from_review
         people.check_sizes(self.sizes)
-        boxes = [repr(box).encode() for box in people.boxes]
-        self.row_hashes = np.array(
-            list(map(row_hash, map(np.uint64.tobytes, self.row_hashes), boxes)), np.uint64
-        )
+        self.labels_hash = row_hash(self.joints.tobytes(), repr(people.boxes).encode())
         if isinstance(using, Manifest):
             self.input, self.sites = using.input, using.sites  # type: ignore[assignment]
             joints = self.joints[:, in_model_order(self.sites.names, people.names, self.label)]
@@ -52,7 +50,7 @@ class Keypoints(Pictures):
             self.joints = joints[..., : len(using.targets)]
         else:
             self.sites = Joints(names=people.names, skeleton=people.skeleton, in_pixels=True)
-            self.choose_input(using, True, np.ones((1, 2)))
+            self.input = ImageInput(height=1, width=1, boxed=True)
             self.choose_input(using, True, 2 * self._windows()[:, 2:])
             if never := list(
                 np.array(people.names)[np.isnan(self.joints[..., 0]).all(axis=0)].tolist()

@@ -3,13 +3,25 @@
 import contextlib
 import copy
 import math
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from demur.arrays import Floats, Indices
 from demur.columns import NumberColumn, Rows
@@ -86,9 +98,7 @@ class OwnData(Examples):
             )
         hashes: list[int] = []
         total = np.zeros(inputs.shape)
-        # Random augmentation inside the dataset must not make it look like another one.
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)
+        with _same_draws():
             for rows in self.parts(self.numbers):
                 read, truth = self.read(rows)
                 hashes += map(
@@ -150,7 +160,14 @@ class OwnData(Examples):
 
     def _module(self) -> nn.Module:
         """A copy, so that the caller's own is left as it was."""
-        return copy.deepcopy(self._own.module if self._own else nn.Identity()).cpu().float()
+        module = self._own.module if self._own else nn.Identity()
+        if isinstance(module, torch.jit.ScriptModule):
+            raise DemurError("a TorchScript module cannot be exported; give the torch.nn.Module")
+        # Weight normalisation leaves computed tensors on a layer, which deepcopy refuses.
+        computed = [
+            v for own in module.modules() for v in vars(own).values() if isinstance(v, Tensor)
+        ]
+        return copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).cpu().float()
 
     def _error_scales(self, inputs: np.ndarray, truth: Floats, options: FitOptions) -> list[Target]:
         """A power of two near the usual error: dividing by it and multiplying back is exact."""
@@ -159,7 +176,7 @@ class OwnData(Examples):
         module = self._module().eval()
         with _blaming_the_module(), torch.no_grad():
             parts = torch.split(torch.from_numpy(inputs), self.rows_at_once)
-            predicted = torch.cat([module(part) for part in parts]).numpy()
+            predicted = torch.cat([module(part.clone()) for part in parts]).numpy()
         if predicted.size != truth.size:
             raise DemurError(
                 f"the module gives {list(predicted.shape[1:])} for an input, and a target is "
@@ -219,10 +236,39 @@ def _indexed(data: Any) -> Any:
         if len(data[0]) != len(data[1]):
             raise DemurError(f"there are {len(data[0]):,} inputs and {len(data[1]):,} targets")
         return TensorDataset(*(torch.tensor(_array(part)) for part in data))
-    dataset = data.dataset if isinstance(data, DataLoader) else data
+    dataset = _loaded(data) if isinstance(data, DataLoader) else data
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
         raise DemurError("the dataset needs items and a length, so that some can be held out")
     return dataset
+
+
+def _loaded(loader: Any) -> Any:
+    """The items that the loader would give. A validation loader may sample from all the data."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if loader.collate_fn is default_collate:
+        if isinstance(sampler, SubsetRandomSampler):
+            return Subset(loader.dataset, sorted(map(int, sampler.indices)))
+        if type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == len(
+            loader.dataset
+        ):
+            return loader.dataset
+    raise DemurError(
+        "this DataLoader has its own sampler or collate_fn; give a Dataset of its items"
+    )
+
+
+@contextlib.contextmanager
+def _same_draws() -> Iterator[None]:
+    """Random augmentation inside a dataset must not make it look like another one."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def _array(value: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Labelled images on disk: what keypoints, depth maps and plain targets share."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from demur.training.options import FitOptions
 
 DEFAULT_BACKBONE = "convnext_atto.d2_in1k"
 LARGEST_DEFAULT_SIDE, SMALLEST_SIDE = 256, 32
+# Sides are multiples of the first of these that the backbone takes. Pose starts at the second.
+SIZE_STEPS = 8, 32, 64, 28
 EPOCHS, FEWEST_STEPS = 20, 600
 # Of the widest layer, for each pixel of the input.
 BYTES_PER_PIXEL = 48
@@ -60,11 +63,25 @@ class Pictures(Examples):
     def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
         height, width, masks = self.input.height, self.input.width, options.masks or 1
         throughout = options.dropout_rate if options.dropout_at != "head" else 0
-        stages = _pretrained(self.input.backbone, (height, width), options.pretrained)
+        stages = _pretrained(
+            options.backbone or DEFAULT_BACKBONE, (height, width), options.pretrained
+        )
         neck = NeckSize(
             options.members or 1, options.width or self.neck_width, options.dropout_rate, masks
         )
-        trunk = self.trunk(Backbone(stages, options.pretrained, throughout, masks), neck)
+        try:
+            trunk = self.trunk(Backbone(stages, options.pretrained, throughout, masks), neck)
+            with torch.no_grad():
+                trunk.eval()(torch.zeros(1, height, width, 3))
+        except (RuntimeError, AssertionError, KeyError, ValueError) as error:
+            advice = (
+                "--dropout-at head, " * bool(throughout)
+                + "another --image-size or another --backbone"
+            )
+            why = " ".join(str(error).split())[:200]
+            raise DemurError(
+                f"the backbone fails at {width} x {height} ({why}); try {advice}"
+            ) from error
         trunk.to(memory_format=torch.channels_last)
         in_head = 4 * neck.width * neck.members * masks * (self.sites.count if self.sites else 1)
         in_trunk = BYTES_PER_PIXEL * height * width * (masks if throughout else 1)
@@ -81,10 +98,13 @@ class Pictures(Examples):
         """`sizes` holds each window's width and height. Enlarging them would add nothing."""
         usual = np.median(sizes, axis=0)
         longest = options.image_size or np.clip(usual.max(), SMALLEST_SIDE, LARGEST_DEFAULT_SIDE)
-        step = 32 if boxed else 8
-        width, height = (
-            max(SMALLEST_SIDE, round(s * longest / usual.max() / step) * step) for s in usual
-        )
+        backbone = options.backbone or DEFAULT_BACKBONE
+        sides = usual[::-1] * longest / usual.max()
+        rounded = [
+            tuple(step * max(math.ceil(SMALLEST_SIDE / step), round(side / step)) for side in sides)
+            for step in SIZE_STEPS[boxed:]
+        ]
+        height, width = next((size for size in rounded if _takes(backbone, size)), rounded[0])
         shapes = sizes[:, 0] / sizes[:, 1]
         self.input = ImageInput(
             height=height,
@@ -92,7 +112,7 @@ class Pictures(Examples):
             boxed=boxed,
             narrowest=shapes.min(),
             widest=shapes.max(),
-            backbone=options.backbone or DEFAULT_BACKBONE,
+            backbone=backbone if not Path(backbone).is_dir() else Path(backbone).resolve().name,
         )
 
     def _survey(self, row: int) -> tuple[tuple[int, int], int]:
@@ -108,7 +128,19 @@ class Pictures(Examples):
         return size, row_hash(content)
 
 
-def _pretrained(name: str, size: tuple[int, int], pretrained: bool) -> Any:
+def _takes(backbone: str, size: tuple[int, ...]) -> bool:
+    if backbone == DEFAULT_BACKBONE:
+        return True
+    with torch.random.fork_rng([]), torch.no_grad():
+        stages = _pretrained(backbone, size, False).eval()
+        try:
+            stages(torch.zeros(1, 3, *size))
+        except (RuntimeError, AssertionError):
+            return False
+    return True
+
+
+def _pretrained(name: str, size: tuple[int, ...], pretrained: bool) -> Any:
     require_extra("vision")
     import timm
 

@@ -10,6 +10,9 @@ patches:
       metadata:
         name: demur
       spec:
+        # A rollout must not wait for a spare GPU.
+        strategy:
+          rollingUpdate: {maxUnavailable: 1, maxSurge: 0}
         template:
           spec:
             tolerations:

@@ -129,6 +129,7 @@ def inspect(model: str, as_json: bool) -> None:
     help="Of the output.  [default: by its extension, or csv]",
 )
 @click.option("--key", metavar="COL", help="With a URL: names rows in the review queue.")
+@click.option("--idempotency-key", help="With a URL: a rerun under it queues no case twice.")
 @click.option(
     "--on-unreachable",
     type=click.Choice(["error", "defer"]),

@@ -1,7 +1,6 @@
 """The commands that work on a review database directly."""
 
 import contextlib
-import getpass
 import time
 
 import click
@@ -32,6 +31,11 @@ def export(database: str, out: str, model: str | None, audits: bool) -> None:
     click.echo(f"Wrote {counts.rows:,} {'audits' if audits else 'corrected cases'} to {out}.")
     if counts.unreadable:
         click.echo(f"Left out {counts.unreadable:,} whose inputs the model cannot read.", err=True)
+    if counts.audits:
+        click.echo(
+            f"Left out {counts.audits:,} that are audits too, to keep those for calibrating.",
+            err=True,
+        )
     if counts.unanswered:
         biased = "If those are the hard ones, these flatter the model."
         click.echo(f"{counts.unanswered:,} more audits have no real value. {biased}", err=True)
@@ -59,6 +63,6 @@ def cancel(
     before = time.time() - 86_400 * (older_than_days or 0)
     with contextlib.closing(Store(database, create=False)) as store:
         count = store.cancel(
-            Outcome("cancelled", getpass.getuser()), only_model(store, model), version, before
+            Outcome("cancelled", "operator"), only_model(store, model), version, before
         )
     click.echo(f"Cancelled {count:,} cases.")

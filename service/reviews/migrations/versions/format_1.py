@@ -12,7 +12,7 @@ def upgrade() -> None:
         "models",
         sa.Column("name", sa.Text, primary_key=True),
         sa.Column("version", sa.Text, primary_key=True),
-        sa.Column("created", sa.Double, nullable=False),
+        sa.Column("used", sa.Double, nullable=False),
         sa.Column("manifest", sa.Text, nullable=False),
     )
     op.create_table(
