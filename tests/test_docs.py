@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 from demur.local_server import local_server
 from tests.helpers import ROOT, run_demur
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
     pytest.param(language, code, id=f"{page.name}: {code[:30]}")
     for page in PAGES
@@ -21,11 +22,15 @@ EXAMPLES = [
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
+def demo(tmp_path_factory, pictures):
     place = tmp_path_factory.mktemp("demo")
     done = run_demur("demo", "--port", 0, cwd=place, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
-    with local_server([place / "demo"]) as server:
+    shutil.copy(pictures / "pose.onnx", place)
+    shutil.copy(pictures / "new-people/1.png", place / "person.png")
+    with local_server(
+        [place / "demo", place / "pose.onnx", "--reviews", place / "demo/reviews.db"]
+    ) as server:
         yield place, done.stdout, server.url
 
 

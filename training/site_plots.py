@@ -88,7 +88,7 @@ def _ellipses(model: Model, data: Data, rows: Indices) -> Figure:
             places, colour = result.prediction[at, :, :2], PART_COLOURS[part]
             for limb in getattr(sites, "skeleton", ()):
                 axes.plot(*places[list(limb)].T, color=BLUE, linewidth=1)
-            _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.35)
+            _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.18)
             served = calibration.ellipse_quantile or radius
             _draw(
                 axes, places, after[at], served, edgecolor=colour, fill=False, linestyle=":", lw=1.3

@@ -15,6 +15,7 @@ from demur import DemurError
 from demur.tables.options import ReadOptions
 from demur.training.kinds import ColumnOptions
 from demur.training.labelled import read_for_training
+from demur.training.loaded import Loaded
 
 HEADER = ["day", "town", "size", "price"]
 ROWS = [
@@ -50,7 +51,7 @@ def german(value):
 def read(data, notices=None, columns=None, **options):
     asked = ColumnOptions(**{"target": "price"} | (columns or {}))
     say = print if notices is None else notices.append
-    return read_for_training(data, asked, ReadOptions(**options), say)
+    return read_for_training(Loaded(data, ReadOptions(**options), say), [], asked)
 
 
 def saved(tmp_path, content, name="table.csv"):

@@ -1,7 +1,7 @@
 """What each kind of labelled data gives the fit, the calibration and the evaluation."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,9 +85,6 @@ class Examples:
 
     def parts(self, rows: Indices) -> list[Indices]:
         return np.split(rows, range(self.rows_at_once, len(rows), self.rows_at_once))
-
-
-Say = Callable[[str], None]
 
 
 def row_hash(*parts: bytes) -> int:

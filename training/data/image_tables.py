@@ -24,7 +24,7 @@ from demur.training import transform
 from demur.training.data.augment import recoloured
 from demur.training.data.examples import row_hash
 from demur.training.data.pictures import Pictures
-from demur.training.labelled import Loaded
+from demur.training.loaded import Loaded
 from demur.training.options import FitOptions
 from demur.training.splitting import Groups
 

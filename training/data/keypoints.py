@@ -18,9 +18,10 @@ from demur.sites import Joints
 from demur.targets import Units
 from demur.threads import in_parallel
 from demur.training.data import augment
-from demur.training.data.examples import Say, groups_of, row_hash
+from demur.training.data.examples import groups_of, row_hash
 from demur.training.data.pictures import Pictures
 from demur.training.data.skeletons import in_model_order, mirror_order
+from demur.training.loaded import Say
 from demur.training.options import FitOptions
 from demur.training.splitting import Groups
 

@@ -12,20 +12,20 @@ from demur.manifest import Manifest
 from demur.sites import Joints, Pixels, in_pixels
 from demur.tables.options import ReadOptions
 from demur.training import kinds
-from demur.training.data.examples import Examples, Say
+from demur.training.data.datasets import is_dataset
+from demur.training.data.examples import Examples
 from demur.training.data.image_tables import DepthMaps, ImageTargets, names_maps
 from demur.training.data.keypoints import Keypoints
-from demur.training.data.own import OwnData, OwnModule, is_dataset
+from demur.training.data.own import OwnData, OwnModule
 from demur.training.data.pictures import Pictures
 from demur.training.data.poses import Poses
 from demur.training.labelled import (
     Labelled,
-    Loaded,
     column_roles,
     read_for_model,
     read_for_training,
-    unbiased,
 )
+from demur.training.loaded import Loaded, Say, unbiased
 from demur.training.options import FitOptions
 
 Data = Labelled | Examples

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,15 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import (
     ConcatDataset,
-    DataLoader,
-    Dataset,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
     TensorDataset,
-    default_collate,
 )
 
 from demur.arrays import Floats, Indices
@@ -33,6 +24,7 @@ from demur.models.trunks import NeckSize
 from demur.sites import Joints, Pixels, Sites
 from demur.tensor_input import TensorInput
 from demur.training import transform
+from demur.training.data.datasets import as_array, indexed, same_draws
 from demur.training.data.examples import SAMPLE_ROWS, Built, Examples, Recipe, row_hash
 from demur.training.data.keypoints import AXES
 from demur.training.options import FitOptions
@@ -46,12 +38,6 @@ class OwnModule(NamedTuple):
     trained: bool
 
 
-def is_dataset(data: object) -> bool:
-    pair = isinstance(data, tuple) and len(data) == 2
-    arrays = pair and all(isinstance(part, Tensor | np.ndarray) for part in data)  # type: ignore[attr-defined]
-    return arrays or isinstance(data, Dataset | DataLoader)
-
-
 class OwnData(Examples):
     input: TensorInput
     label = "the dataset"
@@ -63,7 +49,7 @@ class OwnData(Examples):
         names: Sequence[str],
         manifest: Manifest | None,
     ) -> None:
-        datasets = list(map(_indexed, sources))
+        datasets = list(map(indexed, sources))
         self._dataset: Any = ConcatDataset(datasets) if len(datasets) > 1 else datasets[0]
         self._own, self.fit_only = own, np.arange(len(self._dataset)) >= len(datasets[0])
         if own is not None and not isinstance(own.module, nn.Module):
@@ -98,7 +84,7 @@ class OwnData(Examples):
             )
         hashes: list[int] = []
         total = np.zeros(inputs.shape)
-        with _same_draws():
+        with same_draws():
             for rows in self.parts(self.numbers):
                 read, truth = self.read(rows)
                 hashes += map(
@@ -113,7 +99,7 @@ class OwnData(Examples):
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
         if type(self._dataset) is TensorDataset:
-            inputs, truth = (_array(part[rows]) for part in self._dataset.tensors)
+            inputs, truth = (as_array(part[rows]) for part in self._dataset.tensors)
         else:
             pairs = list(map(self._pair, rows.tolist()))
             for row, pair in zip(rows, pairs, strict=True):
@@ -198,7 +184,7 @@ class OwnData(Examples):
         item = self._dataset[row]
         try:
             inputs, targets = item if isinstance(item, tuple | list) else ()
-            return np.atleast_1d(_array(inputs)), _array(targets)
+            return np.atleast_1d(as_array(inputs)), as_array(targets)
         except (ValueError, TypeError) as error:
             raise DemurError(
                 f"item {row} of the dataset is not an (input, target) pair of numbers"
@@ -227,57 +213,6 @@ def build_tensor_trunk(
         )
     in_head = max(neck.width, trunk.width * (sites.count if sites else 1)) * neck.members * masks
     return Built(trunk, neck.members, trunk.width, 4 * max(in_head, 16 * sample[0].size))
-
-
-def _indexed(data: Any) -> Any:
-    if not is_dataset(data):
-        raise DemurError("corrections to a dataset must be a dataset too")
-    if isinstance(data, tuple):
-        if len(data[0]) != len(data[1]):
-            raise DemurError(f"there are {len(data[0]):,} inputs and {len(data[1]):,} targets")
-        return TensorDataset(*(torch.tensor(_array(part)) for part in data))
-    dataset = _loaded(data) if isinstance(data, DataLoader) else data
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
-        raise DemurError("the dataset needs items and a length, so that some can be held out")
-    return dataset
-
-
-def _loaded(loader: Any) -> Any:
-    """The items that the loader would give. A validation loader may sample from all the data."""
-    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
-    if loader.collate_fn is default_collate:
-        if isinstance(sampler, SubsetRandomSampler):
-            return Subset(loader.dataset, sorted(map(int, sampler.indices)))
-        if type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == len(
-            loader.dataset
-        ):
-            return loader.dataset
-    raise DemurError(
-        "this DataLoader has its own sampler or collate_fn; give a Dataset of its items"
-    )
-
-
-@contextlib.contextmanager
-def _same_draws() -> Iterator[None]:
-    """Random augmentation inside a dataset must not make it look like another one."""
-    states = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([]):
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-
-
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, Tensor):
-        value = value.detach().cpu()
-        value = value.float() if value.dtype == torch.bfloat16 else value
-    if (array := np.asarray(value)).dtype.kind not in "fiub":
-        raise DemurError("the dataset must hold numbers")
-    return array
 
 
 def _layout(shape: tuple[int, ...]) -> tuple[Sites | None, int]:

@@ -18,10 +18,11 @@ from demur.manifest import Manifest, Target
 from demur.models.tensors import PoseBody
 from demur.sites import Joints
 from demur.tensor_input import TensorInput
-from demur.training.data.examples import Built, Examples, Recipe, Say, groups_of, row_hash
+from demur.training.data.examples import Built, Examples, Recipe, groups_of, row_hash
 from demur.training.data.keypoints import AXES
 from demur.training.data.own import build_tensor_trunk
 from demur.training.data.skeletons import in_model_order, mirror_order
+from demur.training.loaded import Say
 from demur.training.options import FitOptions
 from demur.training.splitting import Groups
 
