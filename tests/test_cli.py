@@ -67,9 +67,9 @@ def test_a_port_in_use_is_named(folder):
     assert f"cannot listen on 127.0.0.1, port {port}" in done.stderr.splitlines()[-1]
 
 
-def test_serve_takes_its_models_from_the_environment(folder, monkeypatch):
-    monkeypatch.setenv("DEMUR_MODELS", str(folder / "braking.onnx"))
-    with local_server([]) as server:
+def test_serve_takes_its_models_from_the_environment(folder):
+    command = ["env", f"DEMUR_MODELS={folder / 'braking.onnx'}", sys.executable, "-m", "demur"]
+    with local_server([], command=command) as server:
         assert call(server, "/predict", {"instances": [ORDINARY]}).json()["model"] == "braking"
 
 

@@ -96,8 +96,9 @@ class ExampleFit:
         return assembly.Fitted(network.cpu(), progress, probe, examples.row_hashes, described)
 
     def _may_not_export(self, network: Network) -> bool:
-        usual = getattr(self._examples.input, "backbone", None) == DEFAULT_BACKBONE
-        return bool(network.trunk.borrowed()) and not usual
+        if isinstance(network.trunk, TensorTrunk):
+            return network.trunk.body.own is not None
+        return self._options.backbone not in (None, DEFAULT_BACKBONE)
 
     def _schedule(self) -> tuple[int, Schedule]:
         options, rows = self._options, len(self._fit_rows)
