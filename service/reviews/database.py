@@ -1,6 +1,7 @@
 """Opens SQLite or PostgreSQL and brings its tables up to date. All that differs is here."""
 
 import contextlib
+import functools
 import re
 import threading
 from collections.abc import Iterator
@@ -28,8 +29,14 @@ class Database:
         url = _url(address)
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database)
-        self._engine = _sqlite(url, create) if self.is_sqlite else _postgres(url)
-        self._at_once = self._engine.execution_options(isolation_level="AUTOCOMMIT")
+        engine = (
+            functools.partial(_sqlite, url, create)
+            if self.is_sqlite
+            else functools.partial(_postgres, url)
+        )
+        self._engine = engine(pool_pre_ping=not self.is_sqlite)
+        # Callers wait for these commits, so they make one round trip and no more.
+        self._at_once = engine(isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True)
         # SQLite has one writer, and its own waiting is by ever longer sleeps.
         self._turn: Any = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
         try:
@@ -44,11 +51,21 @@ class Database:
             yield connection
 
     @contextlib.contextmanager
-    def writing(self, one_statement: bool = False) -> Iterator[sa.Connection]:
+    def writing(self) -> Iterator[sa.Connection]:
         """A transaction. Start it with a write, which is when SQLite takes its lock."""
-        engine = self._at_once if one_statement else self._engine
-        with self._failures(), self._turn, engine.begin() as connection:
+        with self._failures(), self._turn, self._engine.begin() as connection:
             yield connection
+
+    def commit(self, statement: Any, values: dict[str, Any]) -> None:
+        """One statement that is safe to repeat, as it is if the connection has gone stale."""
+        with self._failures(), self._turn, self._at_once.connect() as connection:
+            try:
+                connection.execute(statement, values)
+            except sa.exc.DBAPIError as error:
+                if not error.connection_invalidated:
+                    raise
+                connection.rollback()
+                connection.execute(statement, values)
 
     def insert_new(self, table: sa.Table) -> Any:
         """Skips a row whose key is there already."""
@@ -63,6 +80,7 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+        self._at_once.dispose()
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
@@ -109,7 +127,7 @@ def _url(address: str) -> sa.URL:
     return sa.URL.create("sqlite", database=url.database)
 
 
-def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
+def _sqlite(url: sa.URL, create: bool, **options: Any) -> sa.Engine:
     if url.database in (None, "", ":memory:"):
         raise DemurError(f"reviews in memory would be lost; {_URLS}")
     path = Path(str(url.database))
@@ -118,7 +136,9 @@ def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
             raise DemurError(f"there is no {'folder for the ' * create}database file {path}")
         # It will hold requests' data.
         path.touch(0o600)
-    engine = sa.create_engine(url, hide_parameters=True, connect_args={"timeout": TIMEOUT_SECONDS})
+    engine = sa.create_engine(
+        url, hide_parameters=True, connect_args={"timeout": TIMEOUT_SECONDS}, **options
+    )
 
     @sa.event.listens_for(engine, "connect")
     def configure(connection: Any, record: object) -> None:
@@ -128,7 +148,7 @@ def _sqlite(url: sa.URL, create: bool) -> sa.Engine:
     return engine
 
 
-def _postgres(url: sa.URL) -> sa.Engine:
+def _postgres(url: sa.URL, **options: Any) -> sa.Engine:
     require_extra("postgres")
     # Without these, a host that vanishes would hold a thread for a quarter of an hour.
     limits = {
@@ -138,4 +158,4 @@ def _postgres(url: sa.URL) -> sa.Engine:
         "keepalives_interval": 1,
     }
     own = {name: value for name, value in limits.items() if name not in url.query}
-    return sa.create_engine(url, hide_parameters=True, pool_pre_ping=True, connect_args=own)
+    return sa.create_engine(url, hide_parameters=True, connect_args=own, **options)

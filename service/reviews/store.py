@@ -73,11 +73,14 @@ class Store:
         return self._all(sa.select(models.c.name, models.c.version).order_by(models.c.used.desc()))
 
     def add(self, new: Sequence[NewCase], files: Mapping[str, bytes]) -> None:
-        with self.database.writing(one_statement=not files) as connection:
-            connection.execute(self._insert, {"rows": msgspec.json.encode(new).decode()})
-            if files:
-                rows = [{"id": name, "content": content} for name, content in files.items()]
-                connection.execute(self.database.insert_new(images), rows)
+        values = {"rows": msgspec.json.encode(new).decode()}
+        if not files:
+            self.database.commit(self._insert, values)
+            return
+        with self.database.writing() as connection:
+            connection.execute(self._insert, values)
+            rows = [{"id": name, "content": content} for name, content in files.items()]
+            connection.execute(self.database.insert_new(images), rows)
 
     def prove_writable(self) -> None:
         with self.database.writing() as connection:

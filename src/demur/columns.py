@@ -189,6 +189,11 @@ class Rows:
     windows: Floats | None = None
     """[rows, 4]: the centre and the half sides of the part of each image that was taken."""
 
+    def between(self, start: int, stop: int) -> "Rows":
+        problems = {row - start: why for row, why in self.problems.items() if start <= row < stop}
+        windows = None if self.windows is None else self.windows[start:stop]
+        return Rows(self.values[start:stop], problems, windows)
+
 
 def as_instance(
     columns: Sequence[Column], values: Sequence[float]

@@ -23,8 +23,11 @@ from demur.reading import RowReader, own_instances
 from demur.runner import Runner
 from demur.seal import check_seal
 from demur.sites import in_pixels
+from demur.threads import in_parallel
 
 HEAD_PREFIX = "head_"
+# Finishing many maps at once would be bound by memory, and on one core.
+SITES_AT_ONCE = 30_000
 
 
 class Graph:
@@ -122,6 +125,12 @@ class Model:
 
     @np.errstate(all="ignore")
     def answer(self, rows: Rows) -> Predictions:
+        sites, count = self.manifest.sites, len(rows.values)
+        if sites is not None and count > (step := max(1, SITES_AT_ONCE // sites.count)):
+            starts = range(0, count, step)
+            return Predictions.join(
+                in_parallel(lambda at: self.answer(rows.between(at, at + step)), starts)
+            )
         return self._answerer.answer(self.graph.outputs(rows))
 
     @np.errstate(all="ignore")

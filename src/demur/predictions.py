@@ -17,6 +17,7 @@ from demur.sites import Sites
 PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
 COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")
 NUMBERS = (*PER_TARGET, "novelty", *COVARIANCES)
+_ARRAYS, _BY_ROW = (*NUMBERS, "codes"), ("causes", "details", "review_ids")
 _REASONS = np.array(REASONS, object)
 
 Value = float | list[Any] | None
@@ -128,15 +129,28 @@ class Predictions:
         parts: dict[str, Any] = {
             "positions": rows if self.positions is None else self.positions[rows]
         }
-        for name in (*NUMBERS, "codes"):
+        for name in _ARRAYS:
             if (array := getattr(self, name)) is not None:
                 parts[name] = array[rows]
-        for name in ("causes", "details", "review_ids"):
+        for name in _BY_ROW:
             if by_row := getattr(self, name):
                 parts[name] = {
                     new: by_row[old] for new, old in enumerate(rows.tolist()) if old in by_row
                 }
         return replace(self, **parts)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        starts = list(itertools.accumulate(map(len, parts), initial=0))
+        whole: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in _ARRAYS
+            if getattr(parts[0], name) is not None
+        }
+        for name in _BY_ROW:
+            pairs = zip(starts, (getattr(part, name) for part in parts), strict=False)
+            whole[name] = {start + row: value for start, own in pairs for row, value in own.items()}
+        return replace(parts[0], **whole)
 
     def tightened(self, limits: Limits) -> Self:
         """Also defers what passes the limits. That voids the certificate: risk is not monotone."""

@@ -35,6 +35,14 @@ def test_another_size_is_answered_and_another_shape_is_novel(depth):
     assert "no box" in depth.predict({"image": image, "box": [0, 0, 9, 9]}).detail[0]
 
 
+def test_many_maps_are_each_their_own(depth, pictures):
+    images = [pictures / f"new-rooms/{at}.png" for at in range(30)]
+    images[25] = b"cut short"
+    result = depth.predict(images)
+    assert list(result.details) == [25] and result.reason[25] == "invalid"
+    np.testing.assert_allclose(result.upper[29], depth.predict(images[29]).upper[0], rtol=1e-4)
+
+
 def with_maps(pictures, tmp_path, write):
     table = pl.read_csv(pictures / "new-rooms.csv")
     maps = [np.asarray(Image.open(pictures / name)) for name in table["depth"]]

@@ -99,6 +99,10 @@ def assert_an_outage_is_survived(server, begin, end):
 def test_postgres_goes_away_and_comes_back(folder, postgres):
     with with_reviews(folder / "braking.onnx", postgres.new_database(), audits=1) as server:
         assert_an_outage_is_survived(server, postgres.stop, postgres.start)
+        # A restart between two requests leaves stale connections, and must cost no 503.
+        postgres.stop()
+        postgres.start()
+        assert review(server, defer(server)[0])["status"] == "open"
 
 
 def test_a_full_disk(folder, tmp_path):
