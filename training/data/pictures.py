@@ -112,7 +112,8 @@ class Pictures(Examples):
             boxed=boxed,
             narrowest=shapes.min(),
             widest=shapes.max(),
-            backbone=backbone if not Path(backbone).is_dir() else Path(backbone).resolve().name,
+            # The file holds no paths.
+            backbone=Path(backbone.rpartition(":")[2]).name,
         )
 
     def _survey(self, row: int) -> tuple[tuple[int, int], int]:
