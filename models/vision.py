@@ -120,7 +120,7 @@ class ImageTrunk(Trunk):
         self.backbone, self.size = backbone, size
         grid = -(-size[0] // FINEST_STRIDE), -(-size[1] // FINEST_STRIDE)
         self.pyramid = Pyramid(backbone.channels, grid)
-        self.register_buffer("places", _cell_centres(grid))
+        self.register_buffer("places", cell_centres(grid))
 
     def forward(self, images: Tensor) -> Features:
         with self.precision(images):
@@ -238,7 +238,7 @@ def _block(inputs: int, outputs: int, kernel: int = 1) -> nn.Module:
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def _cell_centres(grid: tuple[int, int]) -> Tensor:
+def cell_centres(grid: tuple[int, int]) -> Tensor:
     """[cells, 2]: x and y, from -1 to 1 over the image."""
     down, across = ((2 * torch.arange(count) + 1) / count - 1 for count in grid)
     return torch.cartesian_prod(down, across).flip(1)

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import demur
 from demur.errors import quoted
+from demur.image_input import BOX_NAMES
 from demur.service.bodies import guarded
 from demur.service.decoding import resembles_a_parameter
 from demur.service.jobs import FAILED, Codec, Headers, Refusal, Reply
@@ -151,7 +152,7 @@ def _model_routes(registry: Registry) -> APIRouter:
             "ready": True,
             "example": model.manifest.example_instance(),
             "max_instances": most_instances(model.manifest),
-            "max_body_bytes": int(registry.settings.max_body_mb * 2**20),
+            "max_body_bytes": registry.settings.max_body_bytes,
             "reviews": registry.desk is not None,
         }
         return model.graph.describe(model.name) | serving
@@ -222,7 +223,7 @@ async def _reply_to(request: Request, served: Served, codec: Codec) -> Reply:
     headers, caller = dict(request.scope["headers"]), AsgiCaller()
     try:
         for name in request.query_params:
-            if name in ("box", "bbox") or resembles_a_parameter(name):
+            if name in BOX_NAMES or resembles_a_parameter(name):
                 raise Refusal(422, f"{quoted(name)} is not read from the URL; put it in the JSON")
         served.predict(codec, headers, await _receive(request, served, headers), caller)
     except Refusal as refusal:

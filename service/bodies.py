@@ -22,7 +22,7 @@ def guarded(check: Callable[[Headers], Refusal | None]) -> Any:
 async def whole_body(request: Request, settings: Settings) -> bytes:
     if (refusal := from_another_site(dict(request.scope["headers"]))) is not None:
         raise refusal
-    body, most = bytearray(), int(settings.max_body_mb * 2**20)
+    body, most = bytearray(), settings.max_body_bytes
     if int(request.headers.get("content-length", 0)) > most:
         raise too_large(most)
     async for chunk in request.stream():

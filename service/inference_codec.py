@@ -8,6 +8,7 @@ import numpy as np
 
 from demur.errors import quoted, suggestion
 from demur.image_input import ImageInput
+from demur.instances import KEY
 from demur.model import Model
 from demur.policy import REASONS
 from demur.predictions import NUMBERS, Predictions
@@ -21,7 +22,7 @@ from demur.service.decoding import (
 from demur.service.instances_codec import certified
 from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
 from demur.service.limits import check_count, most_instances
-from demur.service.sent import KEY, Sent, as_sent
+from demur.service.sent import Sent, as_sent
 from demur.service.tensor_inputs import Parts, TensorReader, column_cells
 from demur.service.tensors import Tensor, TensorParameters, pack_bytes, pack_string, pack_strings
 

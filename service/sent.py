@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 
 from demur.errors import DemurError
-from demur.image_input import ImageInput, file_and_box
+from demur.image_input import BOX_NAMES, ImageInput, file_and_box
+from demur.instances import KEY
 
-KEY = "key"
 LONGEST_KEY = 200
 
 
@@ -44,7 +44,7 @@ def as_sent(instance: Any, has_image: bool = False, key: object = None) -> Sent:
         }
         with contextlib.suppress(DemurError):
             image, box = file_and_box(instance)
-            kept = {n: v for n, v in kept.items() if n.casefold().strip() not in ("box", "bbox")}
+            kept = {n: v for n, v in kept.items() if n.casefold().strip() not in BOX_NAMES}
             kept |= {"box": box} if box else {}
         instance = kept
     return Sent(json.dumps(instance, default=_plain), key_text(key), image)

@@ -49,7 +49,7 @@ class Served:
             instances_codec(model),
             InferenceCodec(model, desk is not None),
         )
-        self._most_body = int(settings.max_body_mb * 2**20)
+        self._most_body = settings.max_body_bytes
         self._most_queued = int(settings.max_queue_mb * 2**20)
         self._most_uploading = max(self._most_queued, self._most_body)
         self.uploading = 0

@@ -27,3 +27,7 @@ class Settings:
     audit_due_days: float = 7
     lease_seconds: float = 600
     retention_days: float = 90
+
+    @property
+    def max_body_bytes(self) -> int:
+        return int(self.max_body_mb * 2**20)

@@ -6,11 +6,10 @@ import numpy as np
 
 from demur.columns import Column, Rows, match_names
 from demur.errors import DemurError, listed
-from demur.image_input import ImageInput
-from demur.instances import InstanceReader
+from demur.image_input import BOX_NAMES, ImageInput
+from demur.instances import KEY, InstanceReader
 from demur.model import Model
 from demur.service.jobs import Refusal
-from demur.service.sent import KEY
 from demur.service.tensors import Tensor
 
 MATRIX = "inputs"
@@ -111,7 +110,7 @@ def _images(parts: Parts, count: int) -> list[dict[str, Any]]:
     files = column_cells(*_named(parts, [ImageInput.name])[0], count, as_text=False)
     boxes: Any = [None] * count
     for name, (tensor, data) in parts.items():
-        if name.casefold() in ("box", "bbox"):
+        if name.casefold() in BOX_NAMES:
             if tensor.shape != [count, 4]:
                 raise tensor.refusal(f"its shape is {tensor.shape}, and must be [{count}, 4]")
             sides = tensor.cells(data)

@@ -116,20 +116,13 @@ def read_for_training(
     if not used:
         raise DemurError(f"{table.label} has no column to predict {listed(targets)} from")
     read = [*range(len(targets)), *used]
-    parts = [
-        values[np.ix_(keep, np.array(read))],
-        *(own.read([drafts[at] for at in read])[0] for own in more),
-    ]
-    keeps = [
-        keep,
-        *(own.labelled_rows(v[:, : len(targets)]) for own, v in zip(more, parts[1:], strict=True)),
-    ]
-    values = (
-        np.concatenate([parts[0], *(v[k] for v, k in zip(parts[1:], keeps[1:], strict=True))])
-        if more
-        else parts[0]
-    )
-    pairs = list(zip((loaded, *more), keeps, strict=True))
+    parts, pairs = [values[np.ix_(keep, np.array(read))]], [(loaded, keep)]
+    for own in more:
+        added, _ = own.read([drafts[at] for at in read])
+        kept = own.labelled_rows(added[:, : len(targets)])
+        parts.append(added[kept])
+        pairs.append((own, kept))
+    values = np.concatenate(parts) if more else parts[0]
     return Labelled(
         table.label,
         [drafts[at] for at in used],

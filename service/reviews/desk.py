@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from demur.cells import DAY
 from demur.errors import DemurError
 from demur.model import Model
 from demur.service.jobs import Job, Refusal
@@ -20,7 +21,6 @@ from demur.service.reviews.store import Store
 from demur.service.settings import Settings
 
 Result = TypeVar("Result")
-DAY = 86_400
 PATIENCE_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS = 10, 2, 600
 # Counting a large queue takes time, so it gets at most this share of it.
 COUNTING_SHARE, QUICK_SECONDS = 0.05, 0.1

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from demur.columns import Problem, Rows, match_names
 from demur.errors import DemurError, Unreachable, quoted, suggestion
+from demur.instances import KEY
 from demur.model import Model
 from demur.predictions import Predictions
 from demur.remote import sending
@@ -88,7 +89,7 @@ def remote_answers(
 
 def _key_column(table: Table, key: str | None) -> str | None:
     try:
-        return match_names([key or sending.KEY], table.names)[0]
+        return match_names([key or KEY], table.names)[0]
     except DemurError:
         if key is None:
             return None

@@ -25,6 +25,8 @@ BOX_MARGIN, SMALLEST_BOX = 1.15, 2
 SHAPE_MARGIN = 1.2
 MOST_PIXELS_PER_REQUEST = 256_000_000
 
+# COCO's spelling too: ignoring it would answer for the wrong person.
+BOX_NAMES = "box", "bbox"
 Box = tuple[float, float, float, float]
 _LIKE_A_BOX = re.compile(r"(bounding|person|crop|b)?[ _-]?box(es)?", re.IGNORECASE)
 _SHAPE = '{"image": {"b64": "..."}}'
@@ -161,11 +163,10 @@ def _parts(instance: Any) -> tuple[Source, Box | None]:
     box = None
     if isinstance(instance, Mapping):
         by_name = {str(key).casefold().strip(): value for key, value in instance.items()}
-        # COCO's spelling too: ignoring it would answer for the wrong person.
-        box = read_box(by_name.get("box", by_name.get("bbox")))
+        box = read_box(next((by_name[name] for name in BOX_NAMES if name in by_name), None))
         instance = by_name.get(ImageInput.name, instance)
         nested = instance if isinstance(instance, Mapping) and ImageInput.name in by_name else ()
-        for name in (*(by_name.keys() - {"box", "bbox"}), *map(str, nested)):
+        for name in (*(by_name.keys() - BOX_NAMES), *map(str, nested)):
             if _LIKE_A_BOX.fullmatch(name):
                 raise DemurError(f'{quoted(name)} is not read there; put "box" beside "image"')
     if isinstance(instance, Mapping) and isinstance(text := instance.get("b64"), str):

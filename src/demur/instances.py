@@ -14,6 +14,8 @@ from demur.arrays import Floats
 from demur.columns import Column, NumberColumn, Problem, Rows, match_names
 from demur.errors import DemurError, quoted
 
+KEY = "key"
+"""In an instance: the caller's own name for it."""
 _NUMBER_TYPES = frozenset({int, float})
 _CACHED_CELLS = 4_096
 _LONGEST_CACHED = 100

@@ -13,11 +13,11 @@ from demur.arrays import Singles
 from demur.columns import Rows
 from demur.devices import Device
 from demur.encode import Encoder
-from demur.errors import DemurError, quoted
+from demur.errors import DemurError
 from demur.files import PathLike, atomic_write, check_destination
 from demur.finish import Outputs
 from demur.manifest import Manifest
-from demur.policy import Limits, PerTarget, limits_for
+from demur.policy import Limits, PerTarget, check_defer_or_error, limits_for
 from demur.predictions import Predictions
 from demur.reading import RowReader, own_instances
 from demur.runner import Runner
@@ -106,8 +106,7 @@ class Model:
         An image is a path, a file's bytes, a Pillow image or an array, alone or in a dict with
         a `box`. The three limits can only defer more than the model's own policy does.
         """
-        if on_invalid not in ("defer", "error"):
-            raise DemurError(f"on_invalid must be 'defer' or 'error', not {quoted(on_invalid)}")
+        check_defer_or_error("on_invalid", on_invalid)
         limits = self.limits(max_aleatoric, max_epistemic, max_uncertainty)
         read = self.read(rows)
         result = self.answer(read)

@@ -110,3 +110,8 @@ def per_target(value: Any, targets: Sequence[str], option: str) -> list[Any]:
         if fold(name) not in map(fold, targets):
             raise DemurError(f"{option}: {quoted(name)} is no target; {suggestion(name, targets)}")
     return [by_fold.get(fold(target)) for target in targets]
+
+
+def check_defer_or_error(option: str, choice: str) -> None:
+    if choice not in ("defer", "error"):
+        raise DemurError(f"{option} must be 'defer' or 'error', not {quoted(choice)}")

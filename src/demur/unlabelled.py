@@ -15,7 +15,7 @@ from demur.coco import is_coco, read_people
 from demur.columns import Problem, Rows, match_names
 from demur.errors import DemurError
 from demur.files import listed_path
-from demur.image_input import ImageInput
+from demur.image_input import BOX_NAMES, ImageInput
 from demur.images import SUFFIXES
 from demur.manifest import Input, Manifest
 from demur.tables.frames import FrameReader
@@ -115,7 +115,7 @@ def _from_columns(table: Table, own: Input, folder: Path) -> Instances:
         (name,) = match_names([own.name], table.names)
     except DemurError as error:
         raise DemurError(f"{table.label}: {error}") from None
-    box = next((name for name in table.names if fold(name) in ("box", "bbox")), None)
+    box = next((name for name in table.names if fold(name) in BOX_NAMES), None)
 
     def instances(batch: Batch) -> list[Any]:
         cells = batch.frame[name].to_list()

@@ -9,6 +9,7 @@ from torch.nn.functional import affine_grid, grid_sample, interpolate
 
 from demur.arrays import Floats
 from demur.images import PADDING
+from demur.models.vision import cell_centres
 
 TURN_RADIANS, ZOOM, SHIFT = 0.35, 0.13, 0.06
 COVERED_SHARE, EMPTIED_SHARE = 0.3, 0.04
@@ -93,8 +94,7 @@ def _clearance(joints: Floats, limbs: Sequence[tuple[int, int]], side: int) -> T
     ends = joints[:, np.array(limbs, int).reshape(-1, 2), :2]
     along = [ends[:, :, 0] * share + ends[:, :, 1] * (1 - share) for share in (0.33, 0.67)]
     body = torch.tensor(np.hstack([joints[..., :2], *along])).float().nan_to_num(9)
-    steps = (2 * torch.arange(COLLAGE_GRID) + 1) / COLLAGE_GRID - 1
-    distance = torch.cdist(torch.cartesian_prod(steps, steps).flip(1)[None], body).amin(-1)
+    distance = torch.cdist(cell_centres((COLLAGE_GRID, COLLAGE_GRID))[None], body).amin(-1)
     clear = (distance / CLEAR).clamp(max=1).view(-1, 1, COLLAGE_GRID, COLLAGE_GRID)
     return interpolate(clear, side, mode="bilinear").permute(0, 2, 3, 1)
 

@@ -11,10 +11,10 @@ import numpy as np
 from pydantic import ValidationError
 
 from demur.columns import Column, Problem, Record
-from demur.errors import DemurError, Unreachable, quoted
+from demur.errors import DemurError, Unreachable
 from demur.manifest import Input, Target
 from demur.methods import METHODS
-from demur.policy import INVALID, REASONS, PerTarget, limits_for
+from demur.policy import INVALID, REASONS, PerTarget, check_defer_or_error, limits_for
 from demur.predictions import COVARIANCES, NUMBERS, Answer, Predictions, PredictReply
 from demur.reading import is_columns, is_frame
 from demur.remote import sending
@@ -65,7 +65,7 @@ class Client:
         retries: int = 4,
         on_unreachable: Literal["error", "defer"] = "error",
     ) -> None:
-        _check_choice("on_unreachable", on_unreachable)
+        check_defer_or_error("on_unreachable", on_unreachable)
         self._connection = Connection(url, api_key, timeout, retries)
         self._connection.named = model or self._connection.named
         self._defers = on_unreachable == "defer"
@@ -105,7 +105,7 @@ class Client:
         `keys`, or a `key` in each row, name the rows in the review queue. Calling again with the
         same rows and `idempotency_key` creates no second review.
         """
-        _check_choice("on_invalid", on_invalid)
+        check_defer_or_error("on_invalid", on_invalid)
         try:
             model = self.describe()
         except Unreachable as error:
@@ -250,8 +250,3 @@ def _count(rows: Any) -> int:
         return len(next(iter(rows.values()), ()))
     many = is_frame(rows) or isinstance(rows, list | tuple) or getattr(rows, "ndim", 0) > 1
     return len(rows) if many else 1
-
-
-def _check_choice(name: str, value: str) -> None:
-    if value not in ("defer", "error"):
-        raise DemurError(f"{name} must be 'defer' or 'error', not {quoted(value)}")

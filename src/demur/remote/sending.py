@@ -10,10 +10,10 @@ from demur.cells import fold
 from demur.columns import CategoryColumn, Column, NumberColumn, Problem, Rows, as_instance
 from demur.encode import Encoder
 from demur.errors import DemurError
+from demur.instances import KEY
 from demur.manifest import Input
 from demur.reading import RowReader, is_columns, is_frame, own_instances
 
-KEY = "key"
 LONGEST_UNREADABLE = 400
 Original = Callable[[int], Any]
 """From a row's position to the row as it was given."""
