@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import demur
-from demur.environment import cpu_limit
-from demur.files import atomic_write
+from demur.io.files import atomic_write
+from demur.runtime.environment import cpu_limit
 from demur.simulated import braking
 
 RESULTS = Path(__file__).parent / "results"

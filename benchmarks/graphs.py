@@ -7,7 +7,7 @@ from pathlib import Path
 import demur
 from benchmarks import common
 from benchmarks.wrk import SERVER_CORE, on_core
-from demur import devices
+from demur.runtime import devices
 
 MODELS = {
     "der": {},

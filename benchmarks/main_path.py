@@ -13,8 +13,8 @@ import polars as pl
 import psutil
 
 from benchmarks import common
+from demur.client.transport import Connection
 from demur.local_server import local_server
-from demur.remote.connection import Connection
 
 # Keeps torch to the instructions of an ordinary machine.
 AVX2 = {

@@ -12,7 +12,7 @@ import demur
 from benchmarks import common
 from demur.models import heads
 from demur.models.layers import MemberLinear
-from demur.training.plots import BLUE, GREY, ORANGE
+from demur.training.evaluation.plots import BLUE, GREY, ORANGE
 
 PICTURES = Path(__file__).parents[1] / "docs" / "images"
 POINTS, BATCH, WIDTH = 1_000, 100, 64

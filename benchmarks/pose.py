@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 import demur
 from benchmarks.common import RESULTS, figure, parser, print_table, trained
-from demur.coco import People, read_people
+from demur.io.coco import People, read_people
 
 RUNS = {"3 epochs": {"epochs": 3}, "default": {}}
 PEOPLE = 500

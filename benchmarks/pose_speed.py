@@ -11,13 +11,13 @@ from benchmarks.common import RESULTS, parser, print_table
 from benchmarks.graphs import bare_rows_per_second
 from benchmarks.pose_methods import MODELS, file_stem
 from benchmarks.wrk import SERVER_CORE, on_core, wrk
-from demur.coco import read_people
+from demur.io.coco import read_people
 from demur.local_server import local_server
-from demur.training.assembly import Run
-from demur.training.data.keypoints import Keypoints
-from demur.training.example_fit import ExampleFit
+from demur.training.data.splitting import FIT, TUNE
+from demur.training.fit.assembly import Run
+from demur.training.fit.driver import ExampleFit
 from demur.training.options import FitOptions
-from demur.training.splitting import FIT, TUNE
+from demur.training.tasks.keypoints import Keypoints
 
 WARM_UP_STEPS, TIMED_STEPS, BATCH = 4, 16, 32
 

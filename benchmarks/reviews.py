@@ -13,8 +13,8 @@ import demur
 from benchmarks.common import RESULTS, parser, print_table, simulated_table
 from benchmarks.graphs import default_model
 from benchmarks.wrk import wrk
+from demur.client.transport import Connection
 from demur.local_server import local_server
-from demur.remote.connection import Connection
 from demur.service.jobs import NewCase
 from demur.service.reviews.store import Store
 from demur.simulated import braking

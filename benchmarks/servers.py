@@ -20,8 +20,8 @@ import demur
 from benchmarks import common
 from benchmarks.graphs import bare_rows_per_second, default_model
 from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, on_core, wrk
+from demur.client.transport import Connection
 from demur.loadtest import sweep, workload
-from demur.remote.connection import Connection
 
 PEERS = Path(__file__).parent / "peers"
 PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pillow", "pydantic"]

@@ -11,9 +11,9 @@ import urllib3
 import demur
 from benchmarks.common import RESULTS, parser, print_table
 from benchmarks.reviews import simulated_model, tenth_deferred
+from demur.client.transport import Connection
 from demur.loadtest.generator import generate
 from demur.local_server import local_server
-from demur.remote.connection import Connection
 
 RATE, SLICE_SECONDS = 1_000, 10
 

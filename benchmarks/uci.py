@@ -9,7 +9,7 @@ from scipy import stats
 
 import demur
 from benchmarks import common
-from demur.training.scores import auroc
+from demur.training.evaluation.metrics import auroc
 
 # RMSE and NLL as published for deep ensembles, DER and NGBoost, then the best published NLL of
 # those, WGBoost, CARD and tuned dropout.

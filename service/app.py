@@ -15,15 +15,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import demur
 from demur.errors import quoted
-from demur.image_input import BOX_NAMES
+from demur.inputs.image import BOX_NAMES
+from demur.service.batcher import Served
 from demur.service.bodies import guarded
-from demur.service.decoding import resembles_a_parameter
 from demur.service.jobs import FAILED, Codec, Headers, Refusal, Reply
 from demur.service.limits import most_instances
 from demur.service.logs import REQUEST_ID, RequestLog, log, with_fields
 from demur.service.openapi import describe_api
+from demur.service.protocols.json import resembles_a_parameter
 from demur.service.registry import Registry
-from demur.service.served import Served
 
 CALLER_LEFT = 499
 SHUTTING_DOWN = "the service is shutting down; retry"

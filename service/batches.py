@@ -8,15 +8,15 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.columns import Rows
 from demur.errors import DemurError
-from demur.image_input import ImageInput
-from demur.instances import as_matrix
+from demur.inputs.columns import Rows
+from demur.inputs.image import ImageInput
+from demur.inputs.instances import as_matrix
 from demur.model import Model
-from demur.service.intake import Intake
+from demur.runtime.threads import in_parallel
 from demur.service.jobs import FAILED, Decoded, Job, Refusal, Results
 from demur.service.logs import REQUEST_ID, log, with_fields
-from demur.threads import in_parallel
+from demur.service.reviews.capture import Intake
 
 
 class Tally(msgspec.Struct, gc=False):

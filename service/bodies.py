@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import Depends, Request
 
-from demur.service.access import from_another_site
+from demur.service.auth import from_another_site
 from demur.service.jobs import Headers, Refusal
 from demur.service.limits import too_large
 from demur.service.settings import Settings

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.columns import Problem, Rows
+from demur.inputs.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
-from demur.service.sent import Sent
+from demur.service.reviews.sent import Sent
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""

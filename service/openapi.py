@@ -7,17 +7,17 @@ import msgspec
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from demur.columns import CategoryColumn, Column
-from demur.image_input import ImageInput
+from demur.inputs.columns import CategoryColumn, Column
+from demur.inputs.image import ImageInput
 from demur.manifest import Input
 from demur.model import Model
 from demur.predictions import PredictReply
-from demur.service.inference_codec import InferReply, InferRequest
 from demur.service.jobs import Parameters
 from demur.service.limits import most_instances
+from demur.service.protocols.open_inference import InferReply, InferRequest
+from demur.service.protocols.tensor_inputs import datatype_of
 from demur.service.registry import Registry, infer_path, predict_path
-from demur.service.tensor_inputs import datatype_of
-from demur.summary import column_words, method_line, policy_line
+from demur.text.summary import column_words, method_line, policy_line
 
 Schema = dict[str, Any]
 ERRORS = {

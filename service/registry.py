@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from demur.errors import DemurError, listed, quoted, suggestion
-from demur.files import PathLike, files_in, model_files
+from demur.io.files import PathLike, files_in, model_files
 from demur.manifest import Manifest
 from demur.model import load
-from demur.service.access import Access
+from demur.service.auth import Access
+from demur.service.batcher import Served
 from demur.service.jobs import Codec, Refusal
 from demur.service.logs import RequestLog, log, with_fields
 from demur.service.metrics import Metrics
-from demur.service.served import Served
 from demur.service.settings import Settings
 
 if TYPE_CHECKING:
-    from demur.service.reviews.desk import Desk
+    from demur.service.reviews.writer import Desk
 
 POLL_SECONDS = 0.5
 Stamp = tuple[int, ...] | None

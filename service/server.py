@@ -14,10 +14,10 @@ from typing import Any, cast
 import uvicorn
 
 from demur.errors import DemurError
-from demur.files import PathLike
-from demur.service.access import Access
+from demur.io.files import PathLike
 from demur.service.app import create_app
-from demur.service.fast_lane import FastLane
+from demur.service.auth import Access
+from demur.service.http_protocol import FastLane
 from demur.service.logs import log, start_logging
 from demur.service.registry import Registry
 from demur.service.settings import Settings
@@ -96,7 +96,7 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
     with contextlib.ExitStack() as stack:
         desk = None
         if settings.reviews is not None:
-            from demur.service.reviews.desk import Desk
+            from demur.service.reviews.writer import Desk
 
             desk = stack.enter_context(contextlib.closing(Desk(settings)))
         registry = Registry(paths, settings, access, desk)

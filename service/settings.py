@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from demur.devices import Device
+from demur.runtime.devices import Device
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ import onnx
 import torch
 from onnxscript import opset20
 
-from demur import devices
 from demur.errors import DemurError
 from demur.models.network import Network
+from demur.runtime import devices
 
 
 def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:

@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from demur.cells import number_readings, settle
 from demur.errors import DemurError, listed, quoted, suggestion
+from demur.io.tables.cells import number_readings, settle
 from demur.keywords import flag
 from demur.manifest import Manifest, Tolerance
 from demur.methods import METHODS
+from demur.outputs.layouts import Joints, Sites
 from demur.policy import PerTarget, limits_for, per_target
-from demur.sites import Joints, Sites
 
 DEFAULT_LEVEL, DEFAULT_BUDGET, DEFAULT_RISK = 0.9, 0.1, 0.05
 DEFAULT_SAMPLES, DEFAULT_DROPOUT = 32, 0.1

@@ -8,16 +8,16 @@ from fastapi import APIRouter, Query, Request, Response
 
 from demur.errors import DemurError
 from demur.service.bodies import guarded, whole_body
-from demur.service.decoding import check_containers
 from demur.service.jobs import Refusal
+from demur.service.protocols.json import check_containers
 from demur.service.registry import Registry
-from demur.service.reviews import deciding
+from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, brief
-from demur.service.reviews.desk import DOWN, Desk
+from demur.service.reviews.writer import DOWN, Desk
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_LABELS, MOST_DECISIONS = 10_000, 1_000
-Name = Annotated[str, msgspec.Meta(min_length=1, max_length=deciding.LONGEST_NAME)]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=decisions.LONGEST_NAME)]
 
 
 class Claim(msgspec.Struct, forbid_unknown_fields=True):
@@ -28,7 +28,7 @@ class Claim(msgspec.Struct, forbid_unknown_fields=True):
 
 class Verdict(msgspec.Struct, forbid_unknown_fields=True):
     reviewer: Name
-    decision: deciding.Decision
+    decision: decisions.Decision
     value: Any = None
     note: str | None = None
 
@@ -97,7 +97,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
         asked = await read(request, Claim)
 
         def claimed() -> object:
-            reviewer = deciding.reviewer_name(asked.reviewer)
+            reviewer = decisions.reviewer_name(asked.reviewer)
             row = store.claim(reviewer, desk.settings.lease_seconds, asked.model, asked.kind)
             return {"review": None if row is None else Case(store, row).review()}
 
@@ -111,7 +111,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
             registry.find(asked.model).model.name,
             [(x.key, x.value) for x in asked.labels],
         )
-        return await reply(lambda: {"closed": deciding.label(store, model, pairs)})
+        return await reply(lambda: {"closed": decisions.label(store, model, pairs)})
 
     @routes.get("/{review_id}", dependencies=reading)
     async def review(review_id: str) -> Response:
@@ -131,7 +131,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
     async def decision(review_id: str, request: Request) -> Response:
         """Accepts, corrects or rejects a case that no one else holds."""
         verdict = msgspec.structs.astuple(await read(request, Verdict))
-        return await reply(lambda: deciding.decide(store, review_id, *verdict).review())
+        return await reply(lambda: decisions.decide(store, review_id, *verdict).review())
 
     return routes
 

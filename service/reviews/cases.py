@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.columns import match_names
 from demur.errors import DemurError
-from demur.image_input import ImageInput, read_box
-from demur.images import Photo, Window
+from demur.inputs.columns import match_names
+from demur.inputs.image import ImageInput, read_box
+from demur.io.images import Photo, Window
 from demur.service.logs import moment
 from demur.service.reviews.store import Row, Store
 

@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from alembic import command, config, util
 from sqlalchemy.dialects import postgresql, sqlite
 
-from demur.environment import require_extra
 from demur.errors import DemurError
+from demur.runtime.environment import require_extra
 
 TIMEOUT_SECONDS = 5
 MIGRATION_LOCK = int.from_bytes(b"demur")

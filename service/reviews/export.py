@@ -11,16 +11,16 @@ import numpy as np
 import polars as pl
 
 from demur.arrays import Floats
-from demur.coco import SOURCE, as_coco
-from demur.columns import CategoryColumn, Column, as_instance
 from demur.errors import DemurError, listed, quoted, suggestion
-from demur.files import PathLike, atomic_write, check_destination
-from demur.images import Photo
+from demur.inputs.columns import CategoryColumn, Column, as_instance
+from demur.io.coco import SOURCE, as_coco
+from demur.io.files import PathLike, atomic_write, check_destination
+from demur.io.images import Photo
+from demur.io.tables.writing import format_of, open_writer
 from demur.manifest import Manifest
+from demur.outputs.layouts import Joints, Pixels, in_pixels
 from demur.service.reviews.cases import Case
 from demur.service.reviews.store import Store
-from demur.sites import Joints, Pixels, in_pixels
-from demur.tables.writing import format_of, open_writer
 
 
 @dataclass

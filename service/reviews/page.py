@@ -8,14 +8,14 @@ from urllib.parse import parse_qsl, urlencode
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from demur import pages
 from demur.errors import DemurError
 from demur.service.bodies import guarded, whole_body
 from demur.service.jobs import Refusal
 from demur.service.registry import Registry
-from demur.service.reviews import deciding, showing
+from demur.service.reviews import decisions, views
 from demur.service.reviews.cases import Case
-from demur.service.reviews.desk import DOWN, Desk
+from demur.service.reviews.writer import DOWN, Desk
+from demur.text import pages
 
 COOKIE, COOKIE_SECONDS = "demur_reviewer", 12 * 3_600
 MOST_FIELDS = 2_000
@@ -36,7 +36,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
 
     def reviewer_of(request: Request) -> str | None:
         with contextlib.suppress(DemurError):
-            return deciding.reviewer_name(access.reviewer(request.cookies.get(COOKIE, "")) or "")
+            return decisions.reviewer_name(access.reviewer(request.cookies.get(COOKIE, "")) or "")
         return None
 
     async def form_of(request: Request) -> dict[str, str]:
@@ -59,7 +59,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
         reviewer: str, identifier: str, typed: dict[str, str], message: str = "", status: int = 200
     ) -> Response:
         def render() -> Response:
-            shown = showing.shown(Case(store, store.get(identifier)))
+            shown = views.shown(Case(store, store.get(identifier)))
             return _page("case.html", status, reviewer, message, typed=typed, **shown)
 
         try:
@@ -93,7 +93,7 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
         form = await form_of(request)
         try:
             session = access.session(
-                deciding.reviewer_name(form.get("name", "")), form.get("key", "")
+                decisions.reviewer_name(form.get("name", "")), form.get("key", "")
             )
         except DemurError as error:
             return await home(None, str(error), 422)
@@ -131,11 +131,11 @@ def router(registry: Registry, desk: Desk) -> APIRouter:
             return await home(None, "Sign in, then go back and send your decision again.", 401)
 
         def record(decision: Any) -> None:
-            value = showing.typed_value(Case(store, store.get(review_id)), form)
-            deciding.decide(store, review_id, reviewer, decision, value, form.get("note"))
+            value = views.typed_value(Case(store, store.get(review_id)), form)
+            decisions.decide(store, review_id, reviewer, decision, value, form.get("note"))
 
         try:
-            if form.get("decision") in get_args(deciding.Decision):
+            if form.get("decision") in get_args(decisions.Decision):
                 await desk.call(record, form["decision"])
         except (DemurError, Refusal) as error:
             return await case_page(

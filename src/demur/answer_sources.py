@@ -4,19 +4,19 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from demur.columns import Problem, Rows, match_names
+from demur.client import serialize
+from demur.client.client import Client
 from demur.errors import DemurError, Unreachable, quoted, suggestion
-from demur.instances import KEY
+from demur.inputs.columns import Problem, Rows, match_names
+from demur.inputs.instances import KEY
+from demur.io.sources import open_instances, open_listing, open_unlabelled
+from demur.io.tables.frames import FrameReader
+from demur.io.tables.options import ReadOptions
+from demur.io.tables.source import open_table
+from demur.io.tables.table import Batch, Table
 from demur.model import Model
 from demur.predictions import Predictions
-from demur.remote import sending
-from demur.remote.client import Client
-from demur.tables.frames import FrameReader
-from demur.tables.options import ReadOptions
-from demur.tables.source import open_table
-from demur.tables.table import Batch, Table
-from demur.threads import ahead
-from demur.unlabelled import open_instances, open_listing, open_unlabelled
+from demur.runtime.threads import ahead
 
 
 class Source(NamedTuple):
@@ -64,7 +64,7 @@ def remote_answers(
         return
     parameters = client.parameters(**limits)
 
-    def answer(item: tuple[Batch, sending.Outgoing]) -> tuple[Batch, Predictions]:
+    def answer(item: tuple[Batch, serialize.Outgoing]) -> tuple[Batch, Predictions]:
         return item[0], client.send(item[1], parameters, run and f"{run} {item[0].numbers[:1]}")
 
     with contextlib.ExitStack() as stack:
@@ -76,12 +76,12 @@ def remote_answers(
             table, instances = stack.enter_context(opened)
         column = _key_column(table, key)
 
-        def outgoing(batch: Batch) -> sending.Outgoing:
+        def outgoing(batch: Batch) -> serialize.Outgoing:
             keys = None if column is None else batch.frame[column].to_list()
             if own is None:
-                return sending.from_frame(model.columns, reader.read(batch), batch.frame, keys)
+                return serialize.from_frame(model.columns, reader.read(batch), batch.frame, keys)
             broken = {row: Problem(None, why) for row, why in batch.broken.items()}
-            return sending.from_instances(own, instances(batch), keys, broken)
+            return serialize.from_instances(own, instances(batch), keys, broken)
 
         answers = ahead(answer, ((batch, outgoing(batch)) for batch in table.batches))
         yield Source(table, answers, client.predict([]), model.reviews)

@@ -9,11 +9,11 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
 from demur.arrays import Codes
-from demur.columns import Column, NumberColumn, Record
 from demur.errors import DemurError, quoted
-from demur.image_input import ImageInput
-from demur.sites import Sites
-from demur.tensor_input import TensorInput
+from demur.inputs.columns import Column, NumberColumn, Record
+from demur.inputs.image import ImageInput
+from demur.inputs.tensors import TensorInput
+from demur.outputs.layouts import Sites
 
 FORMAT = 1
 METADATA_KEY = "demur"

@@ -8,22 +8,22 @@ from typing import Any, Literal
 
 import numpy as np
 
-from demur.answering import Answerer
 from demur.arrays import Singles
-from demur.columns import Rows
-from demur.devices import Device
-from demur.encode import Encoder
 from demur.errors import DemurError
-from demur.files import PathLike, atomic_write, check_destination
-from demur.finish import Outputs
+from demur.inputs.columns import Rows
+from demur.inputs.encoding import Encoder
+from demur.inputs.table import RowReader, own_instances
+from demur.io.files import PathLike, atomic_write, check_destination
 from demur.manifest import Manifest
+from demur.outputs.answers import Answerer
+from demur.outputs.layouts import in_pixels
+from demur.outputs.postprocess import Outputs
 from demur.policy import Limits, PerTarget, check_defer_or_error, limits_for
 from demur.predictions import Predictions
-from demur.reading import RowReader, own_instances
-from demur.runner import Runner
+from demur.runtime.devices import Device
+from demur.runtime.runner import Runner
+from demur.runtime.threads import in_parallel
 from demur.seal import check_seal
-from demur.sites import in_pixels
-from demur.threads import in_parallel
 
 HEAD_PREFIX = "head_"
 # Finishing many maps at once would be bound by memory, and on one core.

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from demur.arrays import Codes, Flags, Floats
-from demur.cells import fold
 from demur.errors import DemurError, quoted, suggestion
-from demur.finish import Estimate
-from demur.image_input import BOX_MARGIN
+from demur.inputs.image import BOX_MARGIN
+from demur.io.tables.cells import fold
 from demur.manifest import Policy
-from demur.sites import Sites
+from demur.outputs.layouts import Sites
+from demur.outputs.postprocess import Estimate
 
 REASONS = (None, "uncertain", "novel", "invalid")
 ACCEPTED, UNCERTAIN, NOVEL, INVALID = range(4)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats, Indices
+from demur.outputs.layouts import Sites
 from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
-from demur.sites import Sites
 
 PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
 COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")

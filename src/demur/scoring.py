@@ -11,20 +11,20 @@ import numpy as np
 import polars as pl
 
 from demur.answer_sources import local_answers, remote_answers
-from demur.cells import fold
-from demur.devices import Device
+from demur.client.client import Client
+from demur.client.transport import is_url
 from demur.errors import DemurError, listed
-from demur.files import PathLike, check_destination, same_file
+from demur.io.files import PathLike, check_destination, same_file
+from demur.io.tables.cells import fold
+from demur.io.tables.options import ReadOptions
+from demur.io.tables.writing import format_of, open_writer
 from demur.keywords import sort_options
 from demur.model import Model, load
+from demur.outputs.layouts import Joints
 from demur.policy import REASONS, PerTarget
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
-from demur.progress import progress_bar
-from demur.remote.client import Client
-from demur.remote.connection import is_url
-from demur.sites import Joints
-from demur.tables.options import ReadOptions
-from demur.tables.writing import format_of, open_writer
+from demur.runtime.devices import Device
+from demur.text.progress import progress_bar
 
 
 @dataclass

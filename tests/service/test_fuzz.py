@@ -15,11 +15,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from demur.service import batches
-from demur.service.inference_codec import JSON_LENGTH, InferenceCodec
-from demur.service.instances_codec import instances_codec
-from demur.service.intake import Intake
 from demur.service.jobs import Job
-from demur.service.tensors import DTYPES, pack_string
+from demur.service.protocols.instances import instances_codec
+from demur.service.protocols.open_inference import JSON_LENGTH, InferenceCodec
+from demur.service.protocols.tensors import DTYPES, pack_string
+from demur.service.reviews.capture import Intake
 from tests.figures import saved, scene
 from tests.helpers import ORDINARY, with_reviews
 

@@ -1,1 +1,1 @@
-"""Labelled data other than tables: images, keypoints, 3D poses and torch Datasets."""
+"""Loading, describing, splitting and augmenting labelled data."""

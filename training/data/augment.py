@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, interpolate
 
 from demur.arrays import Floats
-from demur.images import PADDING
+from demur.io.images import PADDING
 from demur.models.vision import cell_centres
 
 TURN_RADIANS, ZOOM, SHIFT = 0.35, 0.13, 0.06

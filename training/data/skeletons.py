@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from demur.columns import match_names
 from demur.errors import DemurError, listed
+from demur.inputs.columns import match_names
 
 _SIDES = {"left": "l", "l": "l", "right": "r", "r": "r"}
 

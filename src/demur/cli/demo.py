@@ -11,10 +11,10 @@ from typing import Any
 import click
 
 import demur
-from demur import summary
 from demur.errors import DemurError
 from demur.local_server import local_server
 from demur.simulated import braking
+from demur.text import summary
 
 USUAL_PORT = 8000
 CASES = {

@@ -59,9 +59,9 @@ def train(data: str, out: str, **chosen: Any) -> None:
     After an interrupt, the same command resumes.
     """
     model = demur.train(data, out, **options.given(chosen))
-    from demur.training import ranks
+    from demur.training.fit import distributed
 
-    if ranks.rank() == 0:
+    if distributed.rank() == 0:
         _print_saved(model, out)
 
 
@@ -89,7 +89,7 @@ def calibrate(model: str, data: str, out: str, **chosen: Any) -> None:
 def evaluate(model: str, data: str, as_json: bool, **chosen: Any) -> None:
     """Measure a model on labelled rows that it was not fitted to."""
     figures = demur.evaluate(model, data, **options.given(chosen))
-    from demur.training.figures_text import figures_text
+    from demur.training.evaluation.text import figures_text
 
     click.echo(json.dumps(figures, indent=2) if as_json else figures_text(figures))
 
@@ -99,8 +99,8 @@ def evaluate(model: str, data: str, as_json: bool, **chosen: Any) -> None:
 @options.as_json
 def inspect(model: str, as_json: bool) -> None:
     """Show a model's columns, policy and held-out scores."""
-    from demur import summary
     from demur.model import open_graph
+    from demur.text import summary
 
     graph = open_graph(model, "cpu")
     name, manifest = Path(model).stem, graph.manifest
@@ -141,7 +141,7 @@ def inspect(model: str, as_json: bool) -> None:
 @options.quiet
 def predict(model: str, data: str, out: str, **chosen: Any) -> None:
     """Score a table: its rows, in order, with the answers appended."""
-    from demur.progress import notice
+    from demur.text.progress import notice
 
     scored = demur.score(model, data, out, **options.given(chosen))
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in scored.deferred.items())
@@ -152,7 +152,7 @@ def predict(model: str, data: str, out: str, **chosen: Any) -> None:
 
 
 def _print_saved(model: "demur.Model", path: str) -> None:
-    from demur import summary
+    from demur.text import summary
 
     manifest = model.manifest
     lines = [summary.method_line(manifest), summary.policy_line(manifest)]

@@ -89,7 +89,7 @@ def bench(
     targets: tuple[str, ...], max_p99: float | None, html: str | None, as_json: bool, **chosen: Any
 ) -> None:
     """Load-test model files on a server of its own, or a running server at a URL."""
-    from demur.files import check_destination
+    from demur.io.files import check_destination
     from demur.loadtest import results, sweep
 
     if html:

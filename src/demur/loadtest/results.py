@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from demur import pages
-from demur.files import PathLike
+from demur.io.files import PathLike
 from demur.loadtest.generator import Load
-from demur.summary import aligned, number
+from demur.text import pages
+from demur.text.summary import aligned, number
 
 LIMITED = "the load generator was a bottleneck, so the server may be faster than this"
 

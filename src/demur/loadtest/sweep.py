@@ -6,13 +6,13 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from demur.client.transport import Connection, is_url, model_path
 from demur.errors import DemurError
 from demur.loadtest import workload
 from demur.loadtest.generator import generate
 from demur.loadtest.results import Measurement, measurement
 from demur.local_server import local_server
-from demur.progress import progress_bar
-from demur.remote.connection import Connection, is_url, model_path
+from demur.text.progress import progress_bar
 
 WARM_UP_SHARE = 0.1
 RATE_CONNECTIONS, FEW_IMAGES = 256, 4

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from pydantic import TypeAdapter
 
-from demur.columns import Column, as_instance
 from demur.errors import DemurError
+from demur.inputs.columns import Column, as_instance
 from demur.manifest import Input
 
 Instance = dict[str, Any]
@@ -35,10 +35,10 @@ def made_up(manifest: dict[str, Any]) -> list[Instance]:
 
 def from_table(manifest: dict[str, Any], data: str, **reading: Any) -> list[Instance]:
     """The table's first rows, with their values spelt as JSON spells them."""
-    from demur.tables.frames import FrameReader
-    from demur.tables.options import ReadOptions
-    from demur.tables.source import open_table
-    from demur.unlabelled import open_instances
+    from demur.io.sources import open_instances
+    from demur.io.tables.frames import FrameReader
+    from demur.io.tables.options import ReadOptions
+    from demur.io.tables.source import open_table
 
     columns = TypeAdapter(list[Column]).validate_python(manifest["columns"])
     options = ReadOptions(**reading)

@@ -1,0 +1,208 @@
+"""One served model: the way in for every predict request, its queue and its thread."""
+
+import asyncio
+import collections
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from demur.inputs.columns import Rows
+from demur.inputs.image import ImageInput
+from demur.model import Model
+from demur.runtime.environment import cpu_limit
+from demur.service import batches
+from demur.service.auth import Access
+from demur.service.jobs import Caller, Codec, Headers, Job, Refusal
+from demur.service.limits import most_instances, too_large
+from demur.service.metrics import ModelMetrics
+from demur.service.protocols.instances import instances_codec
+from demur.service.protocols.open_inference import InferenceCodec
+from demur.service.reviews.capture import Intake
+from demur.service.settings import Settings
+
+if TYPE_CHECKING:
+    from demur.service.reviews.writer import Desk
+
+# Work up to this long runs on the event loop, where it costs no hand-over between threads.
+INLINE_SECONDS = 0.001
+INLINE_BODY_BYTES, INLINE_TURN_BYTES = 16 << 10, 64 << 10
+# A body up to this size costs no more than its connection's own buffers.
+SMALL_UPLOAD_BYTES = 256 << 10
+# The thread takes this much of the queue at a time, so that replies keep flowing.
+BATCH_BYTES, BATCH_SECONDS = 256 << 10, 0.1
+# What a waiting request costs beyond its body, which also bounds how many can wait.
+REQUEST_BYTES = 2 << 10
+WARM_UP_ROWS = 128
+
+
+class Served:
+    def __init__(
+        self, model: Model, settings: Settings, access: Access, desk: "Desk | None" = None
+    ) -> None:
+        self.model, self.metrics, self.works = model, ModelMetrics(model), True
+        self._access, self._desk = access, desk
+        self._intake = None if desk is None else Intake(model, settings.audit_share)
+        self.instances, self.inference = (
+            instances_codec(model),
+            InferenceCodec(model, desk is not None),
+        )
+        self._most_body = settings.max_body_bytes
+        self._most_queued = int(settings.max_queue_mb * 2**20)
+        self._most_uploading = max(self._most_queued, self._most_body)
+        self.uploading = 0
+        """Bytes received of large bodies that are not yet whole."""
+        self._inline_rows, self._batch_jobs = _warm_up(model)
+        # A few bytes of an image can take long to decode.
+        self._inline_bytes = (
+            -1 if isinstance(model.manifest.input, ImageInput) else INLINE_BODY_BYTES
+        )
+        self._arrivals: list[Job] = []
+        self._queue: collections.deque[Job] = collections.deque()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-model")
+        self._running = False
+
+    def admit(self, headers: Headers, size: int) -> Refusal | None:
+        """Why a request with this many bytes would be refused. Ask while reading many."""
+        if (refusal := self._access.to_predict(headers)) is not None:
+            return refusal
+        if size > self._most_body:
+            return too_large(self._most_body)
+        uploads_full = size > SMALL_UPLOAD_BYTES and self.uploading > self._most_uploading
+        if self.metrics.queue_bytes >= self._most_queued or uploads_full:
+            return Refusal(429, f"the queue for {self.model.name} is full; retry shortly")
+        if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
+            return Refusal(415, "compressed bodies are not read; send it without Content-Encoding")
+        return None
+
+    def refuse(self, refusal: Refusal, caller: Caller) -> None:
+        self.metrics.errors[refusal.status] += 1
+        caller.reply(refusal.reply())
+
+    def predict(self, codec: Codec, headers: Headers, body: bytes, caller: Caller) -> None:
+        """Replies to the caller once, unless it leaves first. Call it on the event loop."""
+        if (refusal := self.admit(headers, len(body))) is not None:
+            self.refuse(refusal, caller)
+            return
+        if not self._arrivals:
+            # This runs once the loop has read all that is ready, so nothing waits for company.
+            asyncio.get_running_loop().call_soon(self._dispatch)
+        self._arrivals.append(Job(codec, headers, body, caller, time.perf_counter()))
+
+    def _dispatch(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        started, small, rows, budget = time.perf_counter(), [], 0, INLINE_TURN_BYTES
+        for job in arrivals:
+            if (size := len(job.body)) > self._inline_bytes or size > budget:
+                self._enqueue(job)
+                continue
+            budget -= size
+            batches.decode(self.model, job)
+            if job.request is None:
+                self._reply([job])
+            else:
+                small.append(job)
+                rows += job.request.rows
+        self.metrics.busy_seconds += time.perf_counter() - started
+        if rows > self._inline_rows:
+            for job in small:
+                self._enqueue(job)
+        elif small:
+            self._finish(small, batches.answer(self.model, self._intake, small))
+        if self._queue:
+            self._run_queue()
+
+    def _enqueue(self, job: Job) -> None:
+        if (refusal := self.admit(job.headers, len(job.body))) is not None:
+            self.refuse(refusal, job.caller)
+        else:
+            self._queue.append(job)
+            self.metrics.queue_bytes += len(job.body) + REQUEST_BYTES
+
+    def _run_queue(self) -> None:
+        jobs: list[Job] = []
+        taken = 0
+        while (
+            self._queue
+            and not self._running
+            and taken < BATCH_BYTES
+            and len(jobs) < self._batch_jobs
+        ):
+            job = self._queue.popleft()
+            self.metrics.queue_bytes -= len(job.body) + REQUEST_BYTES
+            if job.caller.has_left():
+                self.metrics.abandoned_requests += 1
+            else:
+                jobs.append(job)
+                taken += len(job.body)
+        if jobs:
+            self._running, loop = True, asyncio.get_running_loop()
+            work = loop.run_in_executor(
+                self._thread, batches.answer, self.model, self._intake, jobs
+            )
+            work.add_done_callback(functools.partial(self._returned, jobs))
+
+    def _returned(self, jobs: list[Job], work: asyncio.Future[batches.Tally]) -> None:
+        self._running = False
+        self._run_queue()
+        self._finish(jobs, work.result())
+
+    def _finish(self, jobs: list[Job], tally: batches.Tally) -> None:
+        metrics, started = self.metrics, tally.started
+        if self._desk is not None and (stored := [job for job in jobs if job.cases]):
+            jobs = [job for job in jobs if not job.cases]
+            self._desk.keep(self.model, stored, functools.partial(self._reply, started=started))
+        self._reply(jobs, started)
+        metrics.busy_seconds += tally.ended - started
+        metrics.observe_novelty(tally.novelty)
+        if tally.works is not None:
+            self.works = tally.works
+        if tally.rows:
+            metrics.inference_duration_seconds.observe(tally.inference_seconds)
+            metrics.batch_size.observe(tally.rows)
+            metrics.predictions += tally.answered
+            metrics.dry_run_predictions += tally.dry_run
+            for code in set(tally.codes):
+                metrics.by_code[code] += tally.codes.count(code)
+
+    def _reply(self, jobs: list[Job], started: float = 0) -> None:
+        """`started` is when their batch did."""
+        arrivals = []
+        for job in jobs:
+            if (reply := job.reply) is None:
+                raise RuntimeError("a job left its batch without a reply")
+            job.caller.reply(reply)
+            if reply.status == 200:
+                arrivals.append(job.arrived)
+            else:
+                self.metrics.errors[reply.status] += 1
+        if arrivals:
+            arrivals.sort()
+            self.metrics.request_duration_seconds.observe_since(time.perf_counter(), arrivals)
+            self.metrics.queue_wait_seconds.observe_since(started, arrivals)
+
+
+def _warm_up(model: Model) -> tuple[int, int]:
+    """Runs the model. Returns the rows that it can answer on the event loop, and in one batch."""
+    example = model.read(model.manifest.example_instance())
+
+    def seconds(rows: int) -> float:
+        windows = None if example.windows is None else example.windows.repeat(rows, axis=0)
+        repeated, started = (
+            Rows(example.values.repeat(rows, axis=0), {}, windows),
+            time.perf_counter(),
+        )
+        model.answer(repeated)
+        return time.perf_counter() - started
+
+    one = min(seconds(1) for _ in range(3))
+    count = int(
+        np.clip(BATCH_SECONDS / one, 2, min(WARM_UP_ROWS, max(2, most_instances(model.manifest))))
+    )
+    each = max(min(seconds(count) for _ in range(3)) - one, 1e-6) / (count - 1)
+    in_batch = max(cpu_limit(), int(BATCH_SECONDS / each))
+    if model.device != "cpu" or one > INLINE_SECONDS:
+        return 0, in_batch
+    return 1 + int((INLINE_SECONDS - one) / each), in_batch

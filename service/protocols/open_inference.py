@@ -1,0 +1,185 @@
+"""The Open Inference Protocol (KServe v2, Triton), with its binary tensor extension."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from demur.errors import quoted, suggestion
+from demur.inputs.image import ImageInput
+from demur.inputs.instances import KEY
+from demur.model import Model
+from demur.policy import REASONS
+from demur.predictions import NUMBERS, Predictions
+from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
+from demur.service.limits import check_count, most_instances
+from demur.service.protocols.instances import certified
+from demur.service.protocols.json import (
+    JsonDecoder,
+    check_containers,
+    is_a_file,
+    read_parameters,
+    resembles_a_parameter,
+)
+from demur.service.protocols.tensor_inputs import Parts, TensorReader, column_cells
+from demur.service.protocols.tensors import (
+    Tensor,
+    TensorParameters,
+    pack_bytes,
+    pack_string,
+    pack_strings,
+)
+from demur.service.reviews.sent import Sent, as_sent
+
+JSON_LENGTH = b"inference-header-content-length"
+_REASONS = np.array([reason or "" for reason in REASONS], object)
+_PACKED_REASONS = np.array(list(map(pack_string, _REASONS)), object)
+
+
+class WantedOutput(msgspec.Struct, gc=False):
+    name: str
+    parameters: TensorParameters | None = None
+
+
+class InferRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    inputs: list[Tensor]
+    model_name: str | None = None
+    id: str | None = None
+    outputs: list[WantedOutput] | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class InferReply(msgspec.Struct, omit_defaults=True, gc=False):
+    model_name: str
+    model_version: str
+    outputs: list[Tensor]
+    id: str | None = None
+    parameters: dict[str, bool] | None = None
+
+
+_DECODER = JsonDecoder(
+    InferRequest, '{"inputs": [{"name": ..., "shape": ..., "datatype": ..., "data": ...}]}'
+)
+
+
+class InferenceCodec:
+    def __init__(self, model: Model, has_reviews: bool) -> None:
+        self._model, self._most = model, most_instances(model.manifest)
+        self._reader = TensorReader(model)
+        example = model.predict(model.manifest.example_instance())
+        self._outputs: dict[str, tuple[str, list[int]]] = {
+            name: ("FP64", list(values.shape[1:]))
+            for name in NUMBERS
+            if (values := getattr(example, name)) is not None
+        } | {"defer": ("BOOL", []), "reason": ("BYTES", []), "cause": ("BYTES", [])}
+        if has_reviews:
+            self._outputs["review_id"] = "BYTES", []
+
+    def metadata(self) -> dict[str, Any]:
+        inputs = self._reader.described()
+        outputs = [(name, kind, [-1, *shape]) for name, (kind, shape) in self._outputs.items()]
+        keys = ("name", "datatype", "shape")
+        return {
+            "name": self._model.name,
+            "versions": [self._model.version],
+            "platform": "onnx_onnxv1",
+            "inputs": [dict(zip(keys, tensor, strict=True)) for tensor in inputs],
+            "outputs": [dict(zip(keys, tensor, strict=True)) for tensor in outputs],
+        }
+
+    def decode(self, headers: Headers, body: bytes) -> Decoded:
+        request, parts, count = self._parts(headers, body)
+        rows = self._reader.rows(parts, count)
+        _keys(parts, count)
+        given = request.parameters or {}
+        # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
+        own = {k: v for k, v in given.items() if resembles_a_parameter(k)}
+        identifier = request.id and request.id.encode(errors="replace").decode()
+        context = identifier, self._wanted(request.outputs, given.get("binary_data_output") is True)
+        return Decoded.of(rows, read_parameters(own), context)
+
+    def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
+        predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
+        tensors, chunks = [], []
+        texts = {"review_id": request.review_ids or {}}
+        if "cause" in wanted:
+            texts["cause"] = predictions.cause_texts()
+        for name, binary in wanted.items():
+            datatype, shape = self._outputs[name]
+            tensor = Tensor(name, [stop - start, *shape], datatype)
+            if binary:
+                chunks.append(_as_bytes(predictions, name, texts))
+                tensor.parameters = TensorParameters(len(chunks[-1]))
+            else:
+                tensor.data = _as_list(predictions, name, texts)
+            tensors.append(tensor)
+        reply = InferReply(self._model.name, self._model.version, tensors, identifier)
+        if (is_certified := certified(request, result)) is not None:
+            reply.parameters = {"certified": is_certified}
+        header = msgspec.json.encode(reply)
+        if not chunks:
+            return Reply(200, header)
+        headers = (b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(header))
+        return Reply(200, b"".join([header, *chunks]), headers)
+
+    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+        _, parts, count = self._parts(headers, body)
+        instances, keys = self._reader.instances(parts, count), _keys(parts, count)
+        has_image = isinstance(self._model.manifest.input, ImageInput)
+        return [as_sent(instances[row], has_image, keys and keys[row]) for row in rows]
+
+    def _wanted(self, outputs: list[WantedOutput] | None, binary: bool) -> dict[str, bool]:
+        """Each output that was asked for, and whether as bytes."""
+        wanted = {} if outputs else dict.fromkeys(self._outputs, binary)
+        for output in outputs or ():
+            if output.name not in self._outputs:
+                hint = suggestion(output.name, self._outputs)
+                raise Refusal(422, f"no output {quoted(output.name)}; {hint}")
+            own = output.parameters.binary_data if output.parameters else None
+            wanted[output.name] = binary if own is None else own
+        return wanted
+
+    def _parts(self, headers: Headers, body: bytes) -> tuple[InferRequest, Parts, int]:
+        """The request, its tensors by name, and its number of instances."""
+        length = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
+        if not (length.isdigit() and len(length) < 12 and int(length) <= len(body)):
+            raise Refusal(400, "Inference-Header-Content-Length must be the size of the JSON part")
+        if isinstance(self._model.manifest.input, ImageInput) and is_a_file(body):
+            # As in Triton's raw binary request, every output is binary too.
+            data = pack_bytes(body)
+            tensor = Tensor(ImageInput.name, [1], "BYTES", None, TensorParameters(len(data)))
+            request = InferRequest([tensor], parameters={"binary_data_output": True})
+            return request, {tensor.name: (tensor, memoryview(data))}, 1
+        document, binary = body[: int(length)], memoryview(body)[int(length) :]
+        check_containers(document)
+        request = _DECODER.decode(document)
+        count = request.inputs[0].shape[0] if request.inputs else 0
+        check_count(count, self._most)
+        if sum(tensor.binary_size or 0 for tensor in request.inputs) != len(binary):
+            raise Refusal(422, f"the binary_data_size values must add up to {len(binary)} bytes")
+        parts, at = {}, 0
+        for tensor in request.inputs:
+            if tensor.name in parts:
+                raise tensor.refusal("it is given twice")
+            parts[tensor.name] = tensor, binary[at : (at := at + (tensor.binary_size or 0))]
+        return request, parts, count
+
+
+def _keys(parts: Parts, count: int) -> list[Any] | None:
+    return column_cells(*parts[KEY], count) if KEY in parts else None
+
+
+def _as_bytes(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> bytes:
+    if name == "reason":
+        return b"".join(_PACKED_REASONS[predictions.codes].tolist())
+    if name in texts:
+        return pack_strings(len(predictions), texts[name])
+    return bytes(getattr(predictions, name).tobytes())
+
+
+def _as_list(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> list[Any]:
+    if name in texts:
+        return [texts[name].get(row, "") for row in range(len(predictions))]
+    values = _REASONS[predictions.codes] if name == "reason" else getattr(predictions, name)
+    return list(values.ravel().tolist())

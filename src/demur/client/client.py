@@ -1,0 +1,252 @@
+"""`demur.Client`: a served model, used as a loaded one is."""
+
+import hashlib
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, Self
+from urllib.parse import quote, urlencode
+
+import msgspec
+import numpy as np
+from pydantic import ValidationError
+
+from demur.client import serialize
+from demur.client.transport import Connection, model_path
+from demur.errors import DemurError, Unreachable
+from demur.inputs.columns import Column, Problem, Record
+from demur.inputs.table import is_columns, is_frame
+from demur.manifest import Input, Target
+from demur.methods import METHODS
+from demur.outputs.layouts import Sites
+from demur.policy import INVALID, REASONS, PerTarget, check_defer_or_error, limits_for
+from demur.predictions import COVARIANCES, NUMBERS, Answer, Predictions, PredictReply
+
+CHUNK_INSTANCES, CHUNK_IMAGES, CHUNK_LABELS = 2_000, 32, 1_000
+# Room in a body for what surrounds the instances.
+ENVELOPE_BYTES = 4_096
+_encode = msgspec.json.Encoder(enc_hook=lambda value: value.tolist()).encode
+
+
+class Described(Record):
+    """What the service says of its model."""
+
+    name: str
+    method: str
+    multivariate: bool
+    columns: list[Column]
+    input: Input | None
+    sites: Sites | None
+    targets: list[Target]
+    bytes_per_instance: int
+    max_instances: int
+    max_body_bytes: int
+    reviews: bool
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return METHODS.get(self.method, METHODS["der"]).parts
+
+
+class Client:
+    """`url` is a service's or, if it has several models, one model's. Threads may share it.
+
+    `api_key` defaults to the variable DEMUR_API_KEY. `timeout` is in seconds, for each try.
+    When the service cannot be reached, `on_unreachable` chooses between raising
+    `demur.Unreachable` and answering every row concerned as deferred.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        model: str | None = None,
+        *,
+        api_key: str | None = None,
+        timeout: float = 60,
+        retries: int = 4,
+        on_unreachable: Literal["error", "defer"] = "error",
+    ) -> None:
+        check_defer_or_error("on_unreachable", on_unreachable)
+        self._connection = Connection(url, api_key, timeout, retries)
+        self._connection.named = model or self._connection.named
+        self._defers = on_unreachable == "defer"
+        self._described: Described | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._connection.close()
+
+    def describe(self) -> Described:
+        if self._described is None:
+            path = model_path(self._connection.only_model())
+            try:
+                self._described = Described.model_validate(self._connection.ask(path))
+            except ValidationError:
+                raise Unreachable(
+                    f"{self._connection.base} does not describe a demur model"
+                ) from None
+        return self._described
+
+    def predict(
+        self,
+        rows: Any,
+        *,
+        keys: Sequence[Any] | None = None,
+        max_aleatoric: PerTarget | None = None,
+        max_epistemic: PerTarget | None = None,
+        max_uncertainty: PerTarget | None = None,
+        on_invalid: Literal["defer", "error"] = "defer",
+        dry_run: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Predictions:
+        """As `Model.predict`, in as many requests as it takes.
+
+        `keys`, or a `key` in each row, name the rows in the review queue. Calling again with the
+        same rows and `idempotency_key` creates no second review.
+        """
+        check_defer_or_error("on_invalid", on_invalid)
+        try:
+            model = self.describe()
+        except Unreachable as error:
+            return self.unanswered(error, _count(rows))
+        asked = {
+            "max_aleatoric": max_aleatoric,
+            "max_epistemic": max_epistemic,
+            "max_uncertainty": max_uncertainty,
+        }
+        outgoing = serialize.from_python(
+            model.columns, model.input, rows, None if keys is None else list(keys)
+        )
+        if on_invalid == "error" and outgoing.problems:
+            row, problem = min(outgoing.problems.items())
+            raise DemurError(problem.at(f"instance {row}"))
+        parameters = self.parameters(**asked) | {"dry_run": dry_run, "on_invalid": on_invalid}
+        return self.send(outgoing, parameters, idempotency_key)
+
+    def review(self, review_id: str) -> dict[str, Any]:
+        """Its `status` is open, accepted, corrected, rejected or cancelled."""
+        return dict(self._connection.ask(f"/v1/reviews/{quote(review_id, safe='')}"))
+
+    def decisions(self, after: int = 0) -> tuple[list[dict[str, Any]], int]:
+        """This model's next decisions, and the cursor to pass as `after` next time."""
+        query = urlencode({"after": after, "limit": 1_000, "model": self.describe().name})
+        page = self._connection.ask(f"/v1/reviews/feed?{query}")
+        return page["decisions"], page["cursor"]
+
+    def label(self, values: Mapping[Any, Any]) -> int:
+        """Sends real values by key, and returns how many open cases they closed."""
+        name, labels = (
+            self.describe().name,
+            [{"key": serialize.plain_key(k), "value": v} for k, v in values.items()],
+        )
+        step = CHUNK_LABELS if self.describe().sites is None else 8
+        bodies = (
+            _encode({"model": name, "labels": labels[at : at + step]})
+            for at in range(0, len(labels), step)
+        )
+        return sum(self._connection.ask("/v1/reviews/labels", body)["closed"] for body in bodies)
+
+    def parameters(self, **limits: PerTarget | None) -> dict[str, Any]:
+        """Checked here, because JSON would turn a NaN into no limit at all."""
+        model = self.describe()
+        limits_for([target.name for target in model.targets], model.parts, **limits)
+        return {"on_invalid": "defer"} | {
+            n: limit for n, limit in limits.items() if limit is not None
+        }
+
+    def send(
+        self, outgoing: serialize.Outgoing, parameters: dict[str, Any], idempotency_key: str | None
+    ) -> Predictions:
+        model, certified = self.describe(), []
+        answers: list[Answer] = []
+        stem = hashlib.sha256((idempotency_key or uuid.uuid4().hex).encode()).hexdigest()[:32]
+        path, envelope = f"{model_path(model.name)}:predict", _encode(parameters)
+        try:
+            for chunk in _chunks(outgoing, model):
+                body = b'{"instances":[%s],"parameters":%s}' % (b",".join(chunk), envelope)
+                headers = {"Idempotency-Key": f"{stem}-{len(answers)}"}
+                reply = self._connection.ask(path, body, headers, PredictReply)
+                if len(reply.predictions) != len(chunk):
+                    raise Unreachable(f"{self._connection.base} did not answer every instance")
+                answers += reply.predictions
+                certified.append(reply.certified)
+        except Unreachable as error:
+            answers += self.unanswered(error, len(outgoing.instances) - len(answers)).answers()
+        for row, problem in outgoing.problems.items():
+            own = answers[row]
+            own.reason, own.detail, own.cause = (
+                "invalid",
+                str(problem),
+                [problem.column] if problem.column else None,
+            )
+        return _gathered(answers, model, bool(certified) and all(certified))
+
+    def unanswered(self, error: Unreachable, count: int) -> Predictions:
+        if not self._defers:
+            raise error
+        answer = Answer(None, None, None, None, None, None, True, "invalid", detail=str(error))
+        return _gathered([answer] * count, self._described, False)
+
+
+def _chunks(outgoing: serialize.Outgoing, model: Described) -> Iterator[list[bytes]]:
+    most = min(
+        model.max_instances,
+        CHUNK_INSTANCES if model.input is None or model.input.kind == "tensor" else CHUNK_IMAGES,
+    )
+    room, size = model.max_body_bytes - ENVELOPE_BYTES, 0
+    chunk: list[bytes] = []
+    for row in range(len(outgoing.instances)):
+        if len(encoded := _encode(outgoing.instances[row])) > room:
+            outgoing.problems[row] = Problem(
+                None, f"it is over the service's limit of {room:,} bytes"
+            )
+            encoded = _encode({"unreadable": str(outgoing.problems[row])})
+        if len(chunk) == most or size + len(encoded) > room:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(encoded)
+        size += len(encoded) + 1
+    if chunk:
+        yield chunk
+
+
+def _gathered(answers: list[Answer], model: Described | None, certified: bool) -> Predictions:
+    """Without the model's description, each field is one NaN for each row."""
+    targets = [target.name for target in model.targets] if model else ["target"]
+    sites, parts = (model.sites, model.parts) if model else (None, ("aleatoric", "epistemic"))
+    shape = (*(sites.shape if sites else ()), *[len(targets)] * (len(targets) > 1))
+    codes = np.array(
+        [REASONS.index(a.reason) if a.defer == bool(a.reason) else INVALID for a in answers],
+        np.uint8,
+    )
+    valid = np.flatnonzero(codes != INVALID).tolist()
+    numbers: dict[str, Any] = {}
+    for name in NUMBERS:
+        part = name.partition("_")[0]
+        if (part in ("aleatoric", "epistemic") and part not in parts) or (
+            name in COVARIANCES and not (model and model.multivariate)
+        ):
+            numbers[name] = None
+            continue
+        own = () if name == "novelty" else (*shape, len(targets)) if name in COVARIANCES else shape
+        numbers[name] = np.full((len(answers), *own), np.nan)
+        if valid:
+            numbers[name][valid] = [getattr(answers[row], name) for row in valid]
+    return Predictions(
+        targets,
+        codes=codes,
+        causes={row: a.cause for row, a in enumerate(answers) if a.cause},
+        details={row: a.detail for row, a in enumerate(answers) if a.detail},
+        certified=certified,
+        sites=sites,
+        review_ids={row: a.review_id for row, a in enumerate(answers) if a.review_id},
+        **numbers,
+    )
+
+
+def _count(rows: Any) -> int:
+    if is_columns(rows):
+        return len(next(iter(rows.values()), ()))
+    many = is_frame(rows) or isinstance(rows, list | tuple) or getattr(rows, "ndim", 0) > 1
+    return len(rows) if many else 1

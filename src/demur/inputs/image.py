@@ -1,0 +1,201 @@
+"""A model's image input: instances to pixels, and the window that they came from."""
+
+import base64
+import contextlib
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from PIL import Image
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from demur.errors import DemurError, quoted
+from demur.inputs.columns import Problem, Record, Rows
+from demur.inputs.encoding import Encoded
+from demur.io.images import Photo, Pixels, Source, Window, readable
+from demur.runtime.threads import in_parallel
+
+# The window is this much larger than a person's box.
+BOX_MARGIN, SMALLEST_BOX = 1.15, 2
+# An image is stretched to the model's shape, so another shape than training's is novel.
+SHAPE_MARGIN = 1.2
+MOST_PIXELS_PER_REQUEST = 256_000_000
+
+# COCO's spelling too: ignoring it would answer for the wrong person.
+BOX_NAMES = "box", "bbox"
+Box = tuple[float, float, float, float]
+_LIKE_A_BOX = re.compile(r"(bounding|person|crop|b)?[ _-]?box(es)?", re.IGNORECASE)
+_SHAPE = '{"image": {"b64": "..."}}'
+
+
+class ImageInput(Record):
+    name: ClassVar[str] = "image"
+
+    kind: Literal["image"] = "image"
+    height: PositiveInt
+    width: PositiveInt
+    boxed: bool = Field(description="Sees a square around a box, and not the whole image.")
+    narrowest: PositiveFloat = Field(default=1, description="Width over height, in training.")
+    widest: PositiveFloat = 1
+    backbone: str = ""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.height, self.width, 3
+
+    def instances(self, given: Any) -> Sequence[Any]:
+        """What Python code passes: one image or many. Only here does text become a path."""
+        if isinstance(given, np.ndarray) and given.ndim == 4:
+            return list(given)
+        many = given if isinstance(given, list | tuple) else [given]
+        return [_with_path(instance) for instance in many]
+
+    def rows(self, instances: Sequence[Any], request: bool = False) -> Rows:
+        """A `request` has a limit on all its images together, checked before any is decoded."""
+        values = np.zeros((len(instances), *self.shape), np.uint8)
+        rows = Rows(values, {}, np.ones((len(instances), 4)))
+        if request and len(instances) > 1:
+            instances = _within_limit(instances)
+
+        def read(row: int) -> None:
+            try:
+                source, box = _parts(instances[row])
+                values[row], rows.windows[row] = self.view(Photo(source), box)  # type: ignore[index]
+            except DemurError as error:
+                rows.problems[row] = Problem(None, str(error))
+
+        in_parallel(read, range(len(instances)))
+        return rows
+
+    def view(self, photo: Photo, box: Box | None, wider: float = 1) -> tuple[Pixels, Window]:
+        """`wider` takes in more of the surroundings at the same scale, for augmentation."""
+        window = self.window(photo.upright_size(), box)
+        height, width = round(self.height * wider), round(self.width * wider)
+        return photo.pixels(window.widened(wider), height, width), window
+
+    def window(self, size: tuple[int, int], box: Box | None) -> Window:
+        width, height = size
+        if not self.boxed:
+            if box is not None:
+                raise DemurError("this model sees the whole image, so it takes no box")
+            return Window(width / 2, height / 2, width / 2, height / 2)
+        if box is None:
+            return Window(width / 2, height / 2, max(size) / 2, max(size) / 2)
+        x, y, across, down = box
+        inside = min(x + across, width) - max(x, 0), min(y + down, height) - max(y, 0)
+        if (
+            max(across, down) < SMALLEST_BOX
+            or min(inside) <= 0
+            or inside[0] * inside[1] < across * down / 4
+        ):
+            raise DemurError(
+                f"the box {[float(f'{side:g}') for side in box]} is tiny, or mostly outside the "
+                f"{width} x {height} image; give [x, y, width, height] in pixels"
+            )
+        half = BOX_MARGIN * max(across, down) / 2
+        return Window(x + across / 2, y + down / 2, half, half)
+
+    def encode(self, rows: Rows) -> Encoded:
+        windows = np.ones((len(rows.values), 4)) if rows.windows is None else rows.windows
+        shapes = windows[:, 2:3] / windows[:, 3:]
+        odd = (shapes < self.narrowest / SHAPE_MARGIN) | (shapes > self.widest * SHAPE_MARGIN)
+        return Encoded(rows.values, odd if odd.any() else None, rows.problems)
+
+    def example(self) -> dict[str, Any]:
+        """A made-up picture of the size that the model sees."""
+        bands = [Image.linear_gradient("L"), Image.radial_gradient("L")]
+        picture = Image.merge("RGB", [*bands, bands[0].rotate(90)])
+        picture.resize((self.width, self.height)).save(file := io.BytesIO(), "JPEG")
+        return self.to_json(file.getvalue())
+
+    def to_json(self, instance: Any) -> dict[str, Any]:
+        content, box = file_and_box(instance)
+        return {self.name: {"b64": base64.b64encode(content).decode()}} | (
+            {"box": box} if box else {}
+        )
+
+    def words(self) -> str:
+        part = "a square around the box" if self.boxed else "the whole image"
+        return f"{part}, at {self.width} x {self.height} pixels, through {self.backbone}"
+
+
+def file_and_box(instance: Any) -> tuple[bytes, Box | None]:
+    """An instance's image as a file's content, for sending or keeping."""
+    source, box = _parts(instance)
+    with readable():
+        if isinstance(source, os.PathLike):
+            return Path(source).read_bytes(), box
+        if isinstance(source, bytes):
+            return source, box
+        photo = Photo(source)
+        width, height = photo.upright_size()
+        Image.fromarray(photo.whole(width, height)).save(
+            file := io.BytesIO(), "PNG", compress_level=1
+        )
+        return file.getvalue(), box
+
+
+def read_box(given: Any) -> Box | None:
+    if given is None:
+        return None
+    try:
+        sides = np.asarray(given)
+        if sides.dtype.kind in "fiu" and sides.shape == (4,) and np.abs(sides).max() < 1e9:
+            x, y, width, height = map(float, sides)
+            if min(width, height) > 0:
+                return x, y, width, height
+    except ValueError:
+        pass
+    raise DemurError(f"the box {quoted(given)} is not [x, y, width, height], with sides above 0")
+
+
+def _with_path(instance: Any) -> Any:
+    if isinstance(instance, Mapping):
+        return {k: Path(v) if isinstance(v, str) and k != "b64" else v for k, v in instance.items()}
+    return Path(instance) if isinstance(instance, str) else instance
+
+
+def _parts(instance: Any) -> tuple[Source, Box | None]:
+    box = None
+    if isinstance(instance, Mapping):
+        by_name = {str(key).casefold().strip(): value for key, value in instance.items()}
+        box = read_box(next((by_name[name] for name in BOX_NAMES if name in by_name), None))
+        instance = by_name.get(ImageInput.name, instance)
+        nested = instance if isinstance(instance, Mapping) and ImageInput.name in by_name else ()
+        for name in (*(by_name.keys() - BOX_NAMES), *map(str, nested)):
+            if _LIKE_A_BOX.fullmatch(name):
+                raise DemurError(f'{quoted(name)} is not read there; put "box" beside "image"')
+    if isinstance(instance, Mapping) and isinstance(text := instance.get("b64"), str):
+        return from_base64(text), box
+    if isinstance(instance, bytes | os.PathLike | Image.Image | np.ndarray):
+        return instance, box
+    never = "; a URL or a path is never opened" * isinstance(instance, str)
+    raise DemurError(f"there is no image in it; send {_SHAPE}{never}")
+
+
+def from_base64(text: str) -> bytes:
+    """Takes line breaks, the URL alphabet, a data URL's prefix and missing padding."""
+    try:
+        return base64.urlsafe_b64decode(text.rpartition(",")[2] + "==")
+    except ValueError:
+        raise DemurError("its b64 is not base64") from None
+
+
+def _within_limit(instances: Sequence[Any]) -> list[Any]:
+    """The same instances with their base64 decoded."""
+    decoded, pixels = list(instances), 0
+    for row, instance in enumerate(instances):
+        with contextlib.suppress(DemurError):
+            source, box = _parts(instance)
+            decoded[row] = {ImageInput.name: source, "box": box}
+            pixels += Photo(source).area
+    if pixels > MOST_PIXELS_PER_REQUEST:
+        raise DemurError(
+            f"the images have {pixels:,} pixels in all, and a request takes "
+            f"{MOST_PIXELS_PER_REQUEST:,}; send them in parts"
+        )
+    return decoded

@@ -1,0 +1,128 @@
+"""Reads a frame's columns as a model's columns.
+
+Polars converts the plain cells. Each distinct other cell goes to `Column.read`, which
+defines what it means.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from demur.arrays import Floats
+from demur.errors import DemurError
+from demur.inputs.columns import Column, DateColumn, NumberColumn, Problem, Rows, match_names
+from demur.io.tables.conventions import UNKNOWN, Conventions
+from demur.io.tables.options import ReadOptions
+from demur.io.tables.table import Batch, Table
+
+
+class FrameReader:
+    def __init__(self, table: Table, columns: Sequence[Column], options: ReadOptions) -> None:
+        try:
+            self.names = match_names([column.name for column in columns], table.names)
+        except DemurError as error:
+            raise DemurError(f"{table.label}: {error}") from None
+        self.conventions = Conventions(options, table.delimiter)
+        self._label, self._stored_numbers = table.label, table.stored_numbers
+        self._columns = [column.with_markers(options.markers) for column in columns]
+        self._read_cell = [functools.lru_cache(16_384, typed=True)(c.read) for c in self._columns]
+
+    def read(self, batch: Batch) -> Rows:
+        series = [_plain(batch.frame.get_column(name)) for name in self.names]
+        conventions = self._conventions(series)
+        values = np.empty((len(series), len(batch.frame)))
+        problems = {row: Problem(None, why) for row, why in batch.broken.items()}
+        for at, (cells, convention) in enumerate(zip(series, conventions, strict=True)):
+            column = self._columns[at]
+            stored = cells.name in self._stored_numbers
+            quick = _quick_values(cells, column, None if stored else convention)
+            values[at] = quick.to_numpy()
+            if isinstance(column, NumberColumn) and column.blank_numbers:
+                values[at] = column.read_numbers(values[at])
+            if quick.null_count() > cells.null_count():
+                left = (quick.is_null() & cells.is_not_null()).arg_true().to_numpy()
+                values[at, left] = self._read_each(at, cells, left, convention, problems)
+            elif column.kind == "number":
+                batch.plain_numbers.add(cells.name)
+        return Rows(values.T, problems)
+
+    def _conventions(self, series: list[pl.Series]) -> list[str | None]:
+        texts = [(c, s) for c, s in zip(self._columns, series, strict=True) if s.dtype == pl.String]
+        found = self.conventions.decimal_marks([s for c, s in texts if c.kind == "number"])
+        try:
+            for column, cells in texts:
+                if isinstance(column, DateColumn):
+                    found[cells.name] = self.conventions.date_order(cells, column.order)
+        except DemurError as error:
+            raise DemurError(f"{self._label}: {error}") from None
+        return [found.get(cells.name) for cells in series]
+
+    def _read_each(
+        self,
+        at: int,
+        cells: pl.Series,
+        rows: np.ndarray,
+        convention: str | None,
+        problems: dict[int, Problem],
+    ) -> Floats:
+        cells = cells.gather(rows)
+        distinct = cells.unique()
+        places = cells.replace_strict(distinct, np.arange(len(distinct))).to_numpy()
+        values, faults = np.full(len(distinct), math.nan), {}
+        for place, cell in enumerate(distinct.to_list()):
+            try:
+                values[place] = self._read_cell[at](cell, convention)
+            except DemurError as error:
+                faults[place] = Problem(self._columns[at].name, str(error))
+        if faults:
+            faulty = np.isin(places, list(faults))
+            for row, place in zip(rows[faulty].tolist(), places[faulty].tolist(), strict=True):
+                problems.setdefault(row, faults[place])
+        return np.asarray(values[places])
+
+
+def read_frame(data: Any, columns: Sequence[Column]) -> Rows:
+    from demur.io.tables.source import as_frame
+
+    options = ReadOptions()
+    frame = as_frame(data, options)
+    reader = FrameReader(Table("the data", frame.columns, iter(())), columns, options)
+    return reader.read(Batch(frame, np.arange(len(frame))))
+
+
+def _plain(cells: pl.Series) -> pl.Series:
+    """A column in a type whose distinct values can be listed."""
+    if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Binary):
+        return pl.Series(cells.name, [None if c is None else str(c) for c in cells.to_list()])
+    if cells.dtype == pl.Duration:
+        return cells.dt.total_microseconds() / 1e6
+    return cells.cast(pl.String) if cells.dtype in (pl.Categorical, pl.Enum, pl.Null) else cells
+
+
+def _quick_values(cells: pl.Series, column: Column, convention: str | None) -> pl.Series:
+    """The values of the cells that need no interpretation, and null for the others."""
+    if column.kind == "number" and cells.dtype.is_numeric():
+        return cells.cast(pl.Float64)
+    if column.kind == "number" and cells.dtype == pl.String:
+        if convention in (",", UNKNOWN):
+            cells = cells.str.replace(".", "?", literal=True)
+        if convention == ",":
+            cells = cells.str.replace(",", ".", literal=True)
+        values = cells.cast(pl.Float64, strict=False)
+        if values.null_count() > cells.null_count():
+            values = cells.str.strip_chars().cast(pl.Float64, strict=False)
+        return values
+    if column.kind == "date" and cells.dtype == pl.String and not column.missing:
+        form = "%Y-%m-%d"
+        if cells.str.len_bytes().max() != len("2024-01-31"):
+            form += "T%H:%M:%S" if cells.str.contains("T", literal=True).any() else " %H:%M:%S"
+        moments = cells.str.to_datetime(form, strict=False)
+        # The format also takes a two-digit year, which may be a day.
+        cells = moments.set(moments.dt.year() < 1000, None)
+    if column.kind == "date" and cells.dtype in (pl.Date, pl.Datetime):
+        return cells.dt.epoch("ms") / 1000
+    return pl.repeat(None, len(cells), dtype=pl.Float64, eager=True)

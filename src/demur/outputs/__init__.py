@@ -1,0 +1,1 @@
+"""From the graph's outputs to answers, for each layout of targets."""

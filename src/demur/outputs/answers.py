@@ -1,0 +1,97 @@
+"""Puts estimates and decisions together, and says what caused each deferral."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from demur.arrays import Codes, Flags
+from demur.manifest import Calibration, Policy, Target
+from demur.outputs.postprocess import Estimate, Finisher, Outputs
+from demur.policy import INVALID, NOVEL, UNCERTAIN, Decider
+from demur.predictions import NUMBERS, Predictions, uncertain_causes
+
+# An input is named as a cause when its score is unusual, and this close to the row's highest.
+UNUSUAL, STANDS_OUT = 1.2, 0.8
+
+
+class Answerer:
+    def __init__(
+        self,
+        targets: Sequence[Target],
+        calibration: Calibration,
+        policy: Policy,
+        columns: Sequence[str] = (),
+        judged: Sequence[str] = (),
+    ) -> None:
+        """`judged` names the column behind each of the graph's per-input novelty scores."""
+        self.finisher = Finisher(targets, calibration)
+        self.decider = Decider(policy)
+        self._targets = [target.name for target in targets]
+        self._target_shape = (len(targets),) if len(targets) > 1 else ()
+        self._columns, self._judged = columns, judged
+        self._certified = policy.status == "certified"
+
+    def answer(self, outputs: Outputs) -> Predictions:
+        estimate = self.finisher.estimate(outputs)
+        codes, over = self.decider.decide(estimate)
+        details = void_invalid(outputs, estimate, codes)
+        causes = self._causes(outputs, estimate, codes, over) if np.count_nonzero(codes) else {}
+        shape: tuple[int, ...] = (len(codes), *self._target_shape)
+        if outputs.sites is not None:
+            shape = (len(codes), *outputs.sites.shape, *self._target_shape)
+        return Predictions(
+            self._targets,
+            estimate.prediction.reshape(shape),
+            None if estimate.aleatoric is None else estimate.aleatoric.reshape(shape),
+            None if estimate.epistemic is None else estimate.epistemic.reshape(shape),
+            estimate.lower.reshape(shape),
+            estimate.upper.reshape(shape),
+            estimate.novelty,
+            estimate.aleatoric_covariance,
+            estimate.epistemic_covariance,
+            codes,
+            causes,
+            details,
+            self._certified,
+            outputs.sites,
+        )
+
+    def _causes(
+        self, outputs: Outputs, estimate: Estimate, codes: Codes, over: Flags
+    ) -> dict[int, list[str]]:
+        causes = uncertain_causes(estimate, self._targets, over, codes == UNCERTAIN)
+        (novel,) = (codes == NOVEL).nonzero()
+        if len(novel) and outputs.input_novelty is not None:
+            scores = outputs.input_novelty[novel]
+            standing = scores >= np.maximum(STANDS_OUT * scores.max(axis=1, keepdims=True), UNUSUAL)
+            for row, flags in zip(novel.tolist(), standing.tolist(), strict=True):
+                if names := list(dict.fromkeys(itertools.compress(self._judged, flags))):
+                    causes[row] = names
+        if len(novel) and outputs.novel_cells is not None:
+            for row, flags in zip(novel.tolist(), outputs.novel_cells[novel].tolist(), strict=True):
+                if names := list(itertools.compress(self._columns, flags)):
+                    causes[row] = names
+        for row, problem in outputs.problems.items():
+            if problem.column is not None:
+                causes[row] = [problem.column]
+        return causes
+
+
+def void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[int, str]:
+    """Leaves no number in a row that could not be read or computed, and returns why."""
+    details = {row: str(problem) for row, problem in outputs.problems.items()}
+    sums = estimate.prediction + estimate.uncertainty
+    finite = np.isfinite(
+        (sums if outputs.sites is None else sums.sum(1)) + outputs.novelty[:, None]
+    )
+    if np.count_nonzero(finite) < finite.size:
+        failed = np.flatnonzero(~finite.all(axis=1)).tolist()
+        details = dict.fromkeys(failed, "the model's output is not finite") | details
+    if details:
+        rows = list(details)
+        codes[rows] = INVALID
+        for name in NUMBERS:
+            if (values := getattr(estimate, name)) is not None:
+                values[rows] = np.nan
+    return details

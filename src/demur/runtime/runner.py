@@ -1,0 +1,90 @@
+"""Runs a model file's graph, in slices that fit the cache and spread over the cores."""
+
+import math
+import typing
+from collections.abc import Sequence
+
+import numpy as np
+
+from demur.arrays import Singles
+from demur.errors import DemurError, quoted
+from demur.manifest import METADATA_KEY, Manifest
+from demur.runtime import devices
+from demur.runtime.environment import cpu_limit
+from demur.runtime.threads import in_parallel
+from demur.seal import BLANK, SEAL_KEY
+
+SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
+
+
+class Runner:
+    def __init__(self, graph: bytes) -> None:
+        """Opens the file on the CPU."""
+        devices.onnxruntime()
+        try:
+            self._session = devices.cpu_session(graph)
+        except Exception as error:
+            raise DemurError("it is not a whole ONNX file; copy or train it again") from error
+        metadata = self._session.get_modelmeta().custom_metadata_map
+        if METADATA_KEY not in metadata:
+            raise DemurError("it is an ONNX file that `demur train` did not write")
+        self.manifest = Manifest.parse(metadata[METADATA_KEY])
+        self.seal: str = metadata.get(SEAL_KEY, BLANK)
+        self.device = "cpu"
+        self.why_not_cuda: str | None = None
+        self.content = graph
+        self._input = self._session.get_inputs()[0].name
+        self.input_shape = tuple(self._session.get_inputs()[0].shape[1:])
+        self._batch_axes = {
+            output.name: [isinstance(size, int) for size in output.shape].index(False)
+            for output in self._session.get_outputs()
+        }
+        self.outputs = list(self._batch_axes)
+
+    def move_to(self, device: devices.Device) -> None:
+        if device not in typing.get_args(devices.Device):
+            raise DemurError(f"the device must be auto, cpu or cuda, not {quoted(device)}")
+        if device == "cpu":
+            return
+        try:
+            self._session = devices.cuda_session(self.content, self._session)
+            self.device = "cuda"
+        except DemurError as error:
+            if device == "cuda":
+                raise DemurError(f"CUDA was asked for, but {error}; use --device auto") from error
+            self.why_not_cuda = str(error)
+
+    @property
+    def slice_rows(self) -> int:
+        return max(1, SLICE_BYTES[self.device] // self.manifest.bytes_per_instance)
+
+    def probe(self, rows: int) -> np.ndarray:
+        """Random inputs that the graph takes."""
+        return devices.probe_inputs(self._session, rows)
+
+    def run(self, inputs: np.ndarray, names: Sequence[str]) -> list[Singles]:
+        rows, step = len(inputs), self.slice_rows
+        if not rows:
+            filler = self._run(self.probe(1), names)
+            return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
+        if rows <= step:
+            return self._run(inputs, names)
+
+        def run_part(part: np.ndarray) -> list[list[Singles]]:
+            even = math.ceil(len(part) / math.ceil(len(part) / step))
+            return [self._run(part[at : at + even], names) for at in range(0, len(part), even)]
+
+        threads = min(cpu_limit(), math.ceil(rows / step))
+        if threads > 1 and self.device == "cpu":
+            parts = in_parallel(run_part, np.array_split(inputs, threads))
+            slices = [outputs for part in parts for outputs in part]
+        else:
+            slices = run_part(inputs)
+        return [
+            np.concatenate(pieces, axis=self._batch_axes[name])
+            for name, pieces in zip(names, zip(*slices, strict=True), strict=True)
+        ]
+
+    def _run(self, inputs: np.ndarray, names: Sequence[str]) -> list[Singles]:
+        outputs: list[Singles] = self._session.run(names, {self._input: inputs})
+        return outputs

@@ -1,0 +1,119 @@
+"""An image gives the same pixels however it was saved, or a clear refusal."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from demur.inputs.image import ImageInput
+from demur.io.images import PADDING
+from tests.figures import instance, saved, scene
+
+WHOLE, BOXED = (ImageInput(height=64, width=64, boxed=boxed) for boxed in (False, True))
+PICTURE = scene(np.random.default_rng(0), (300, 200))[0]
+GREY = PICTURE.convert("L")
+STORED_FOR = dict(enumerate([0, 3, 1, 5, 2, 6, 4], 2))
+
+
+def seen(content, own=WHOLE, box=None):
+    rows = own.rows([{"image": content, "box": box}])
+    assert not rows.problems
+    return rows.values[0].astype(int)
+
+
+def with_orientation(image, orientation, kind):
+    (exif := Image.Exif())[0x0112] = orientation
+    return saved(image.transpose(STORED_FOR[orientation]), kind, exif=exif, quality=95)
+
+
+@pytest.mark.parametrize(
+    ("content", "original"),
+    [
+        (saved(PICTURE, "JPEG", quality=95), PICTURE),
+        (saved(PICTURE, "JPEG", quality=95, progressive=True), PICTURE),
+        (saved(PICTURE, "WEBP", lossless=True), PICTURE),
+        (saved(PICTURE.convert("CMYK"), "JPEG", quality=95), PICTURE),
+        (saved(PICTURE.convert("RGBA")), PICTURE),
+        (saved(PICTURE.quantize(256)), PICTURE),
+        (saved(GREY), GREY.convert("RGB")),
+        (saved(GREY.convert("LA")), GREY.convert("RGB")),
+        (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY.convert("RGB")),
+        (saved(PICTURE.resize((3_001, 2_003)), "JPEG", quality=95), PICTURE),
+        (np.asarray(PICTURE), PICTURE),
+    ],
+    ids=range(11),
+)
+def test_every_format_gives_the_same_pixels(content, original):
+    assert np.abs(seen(content) - seen(original)).mean() < 2
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", STORED_FOR)
+def test_a_box_is_in_the_upright_image(kind, orientation):
+    large = PICTURE.resize((901, 603)) if kind == "JPEG" else PICTURE
+    box = np.array([70, 20, 120, 150]) * large.width / 300
+    turned = seen(with_orientation(large, orientation, kind), BOXED, box)
+    assert np.abs(turned - seen(large, BOXED, box)).mean() < 2.5
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P"])
+def test_what_lies_under_a_clear_pixel_is_not_seen(mode):
+    clear = Image.new("RGBA", (9, 9), (200, 0, 0, 0))
+    assert (seen(saved(clear if mode == "RGBA" else clear.quantize())) == 255).all()
+
+
+def test_a_window_past_the_edge_is_padded_and_not_stretched():
+    pixels = seen(Image.new("RGB", (100, 50), "red"), BOXED)
+    assert (pixels[:16] == PADDING).all() and (pixels[48:] == PADDING).all()
+    assert (pixels[16:48] == (255, 0, 0)).all()
+
+
+def claiming(width, height):
+    content = saved(Image.new("L", (1, 1)))
+    header = b"IHDR" + struct.pack(">II", width, height) + content[24:29]
+    return content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        *(
+            (saved(PICTURE, kind)[:900], "cut short|not a whole")
+            for kind in ("JPEG", "PNG", "WEBP")
+        ),
+        (saved(PICTURE, "GIF"), "JPEG, PNG or WebP"),
+        (b"", "JPEG, PNG or WebP"),
+        (claiming(9_000, 9_000), "limit is 64,000,000"),
+        (claiming(60_000, 60_000), "limit is 64,000,000"),
+        ({"image": {"b64": "é"}}, "base64"),
+        ({"image": "photo.png"}, "never opened"),
+        (np.zeros((8, 8, 3)), "uint8"),
+        ({"image": PICTURE, "box": [0, 0, 0, 5]}, "sides above 0"),
+        ({"image": PICTURE, "box": [0, 0, float("nan"), 5]}, "sides above 0"),
+        ({"image": PICTURE, "box": [0.1, 0.1, 0.5, 0.8]}, "in pixels"),
+        ({"image": PICTURE, "bbox": [290, 0, 100, 100]}, "mostly outside"),
+        ({"image": PICTURE, "bounding_box": [0, 0, 9, 9]}, "not read there"),
+        ({"image": {"b64": "", "box": [0, 0, 9, 9]}}, "not read there"),
+    ],
+    ids=range(16),
+)
+def test_a_bad_instance_is_a_problem_for_its_own_row(given, words):
+    problems = BOXED.rows([PICTURE, given]).problems
+    assert list(problems) == [1]
+    assert any(part in str(problems[1]) for part in words.split("|"))
+
+
+def test_base64_as_tools_write_it():
+    content = saved(PICTURE, "JPEG")
+    text = instance(content)["image"]["b64"]
+    wrapped = "\n".join(text[at : at + 76] for at in range(0, len(text), 76))
+    url_safe = text.replace("+", "-").replace("/", "_").rstrip("=")
+    for spelt in (wrapped, url_safe, f"data:image/jpeg;base64,{text}"):
+        assert (seen({"b64": spelt}) == seen(content)).all()
+
+
+def test_a_request_has_a_limit_on_its_pixels_together():
+    with pytest.raises(ValueError, match="in parts"):
+        WHOLE.rows([instance(claiming(7_900, 7_900))] * 5, request=True)

@@ -1,0 +1,77 @@
+"""Interrupts, checkpoints and torchrun."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import Dataset
+
+import demur
+from demur.training.fit import checkpoints
+from tests.helpers import plane
+
+ROWS = plane(600).to_numpy()
+
+
+class Interrupted(Dataset):
+    def __init__(self, reads, error=KeyboardInterrupt):
+        self.reads, self.error = reads, error
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, at):
+        self.reads -= 1
+        if self.reads == 0:
+            raise self.error
+        return ROWS[at, :3], ROWS[at, 3]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError], ids=["interrupt", "crash"])
+def test_a_resumed_fit_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, capsys, error):
+    out, options = tmp_path / "model.onnx", {"epochs": 20, "method": "map", "samples": 4}
+    if error is MemoryError:
+        monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
+    with pytest.raises(error):
+        demur.train(Interrupted(7_000, error), out, **options)
+    (checkpoint,) = tmp_path.iterdir()
+    with pytest.raises(error):
+        demur.train(Interrupted(1_700, error), out, seed=1, **options)
+    assert "Starting afresh" in capsys.readouterr().err
+    resumed = demur.train(data := Interrupted(0), out, **options)
+    assert "Resuming from step" in capsys.readouterr().err and not checkpoint.exists()
+    unbroken = demur.train(whole := Interrupted(0), quiet=True, **options)
+    assert data.reads > whole.reads + 4_000
+    np.testing.assert_array_equal(*(m.predict(ROWS[:, :3]).upper for m in (resumed, unbroken)))
+
+
+def test_torchrun_stops_on_sigterm_and_resumes_within_its_budget(tmp_path):
+    plane(1_000).write_csv(tmp_path / "data.csv")
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    train = ["-m", "demur", "train", "data.csv", "--out", "model.onnx", "--members", "2"]
+    command = [*launch, "--local-addr=127.0.0.1", *train, "--epochs", "100000", "--minutes", "0.12"]
+    place = {"cwd": tmp_path, "text": True, "env": os.environ | {"GLOO_SOCKET_IFNAME": "lo"}}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, **place) as process:
+        next(line for line in process.stderr if line.startswith("Training"))
+        process.send_signal(signal.SIGTERM)
+        process.communicate()
+    (checkpoint,) = tmp_path.glob("*.checkpoint")
+    assert 0.3 < torch.load(checkpoint)["progress"]["done"] < 1
+    done = subprocess.run(command, capture_output=True, timeout=200, **place)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Resuming") == done.stdout.count("Wrote model.onnx") == 1
+    assert not checkpoint.exists()
+    assert demur.evaluate(tmp_path / "model.onnx", plane(500, seed=1))["rmse"] < 0.4
+
+
+def test_another_modules_checkpoint_is_not_resumed(tmp_path):
+    first, second = torch.nn.Linear(3, 1), torch.nn.Linear(3, 1)
+    with pytest.raises(KeyboardInterrupt):
+        demur.wrap(first, Interrupted(3_000), tmp_path / "model.onnx", epochs=9, quiet=True)
+    assert list(tmp_path.glob("*.checkpoint"))
+    model = demur.wrap(second, Interrupted(0), tmp_path / "model.onnx", epochs=9, quiet=True)
+    assert model.predict([0, 0, 0]).prediction[0] == second.bias.item()

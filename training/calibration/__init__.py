@@ -1,0 +1,1 @@
+"""Intervals, thresholds and certificates, from held-out rows."""

@@ -1,0 +1,158 @@
+"""Gives a model its calibration and policy. Only the manifest changes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from demur.arrays import Floats, Indices
+from demur.errors import DemurError
+from demur.io.files import PathLike, atomic_write, check_destination
+from demur.io.tables.cells import fold
+from demur.io.tables.options import ReadOptions
+from demur.keywords import sort_options
+from demur.manifest import HeldOut, Split, Target
+from demur.model import Graph, Model, open_graph
+from demur.outputs.postprocess import Outputs
+from demur.text.progress import notice
+from demur.training.calibration.conformal import fit_calibration
+from demur.training.calibration.thresholds import fit_policy
+from demur.training.data import splitting
+from demur.training.data.fingerprints import Fingerprint
+from demur.training.evaluation import layout_metrics, metrics
+from demur.training.evaluation.per_row import HeldOutRows, cross_fit
+from demur.training.model_file import with_manifest
+from demur.training.options import DEFAULT_LEVEL, PolicyOptions
+from demur.training.tasks.detect import Data, open_for_model
+
+
+def calibrate(
+    model: Model | PathLike,
+    data: Any,
+    out: PathLike | None = None,
+    *,
+    split_by: str | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> Model:
+    """Calibrates a model on new labels, or on its own held-out rows with a new policy.
+
+    The options are those of `demur calibrate`. Any that is not given stays as the model has it.
+    """
+    asked, reading = sort_options(options, PolicyOptions, ReadOptions)
+    if out is not None:
+        check_destination(out, data)
+    graph = model.graph if isinstance(model, Model) else open_graph(model, "cpu")
+    manifest, trained = graph.manifest, graph.manifest.training
+    policy = asked.or_those_of(manifest)
+    table = open_for_model(data, manifest, reading, lambda text: notice(text, quiet))
+    fingerprint = Fingerprint(table.hashes(graph.encoder, manifest.targets))
+    partition, split = fingerprint.partition(trained.split), trained.split
+    if partition is None:
+        fingerprint.refuse_fitted_rows(trained, table.label)
+        latest = manifest.calibration.split if manifest.calibration else None
+        by = (latest or split).by if split_by is None else split_by
+        groups = table.grouped_by(by, "--split-by") if by else table.groups
+        rng, level = np.random.default_rng(trained.seed), policy.level or DEFAULT_LEVEL
+        partition = splitting.split_for_calibration(len(table), level, groups, rng)
+        split = fingerprint.record(partition, groups)
+    elif split_by is not None and fold(split_by) != fold(split.by or ""):
+        raise DemurError("the training data was split already; to change --split-by, train again")
+    else:
+        notice("This is the training data, so only its held-out rows are used.", quiet)
+    marked = {
+        "columns": [column.with_markers(reading.markers) for column in manifest.columns],
+        "targets": [
+            target.model_copy(
+                update={"missing": target.column.with_markers(reading.markers).missing}
+            )
+            for target in manifest.targets
+        ],
+    }
+    return calibrate_and_save(graph, table, partition, split, policy, out, changes=marked)
+
+
+@np.errstate(all="ignore")
+def calibrate_and_save(
+    graph: Graph,
+    table: Data,
+    partition: splitting.Partition,
+    split: Split,
+    options: PolicyOptions,
+    out: PathLike | None,
+    on_fit_saved: Callable[[], None] | None = None,
+    changes: dict[str, Any] | None = None,
+) -> Model:
+    """A new fit gives `on_fit_saved`. Without a certificate it is kept under another name."""
+    manifest = graph.manifest.model_copy(update=changes)
+    held, _ = held_out_rows(graph, table, partition)
+    targets = list(map(_within_labels, manifest.targets, np.moveaxis(held.truth, -1, 0)))
+    rows, level = (held.outputs, held.truth, held.roles), options.level or DEFAULT_LEVEL
+    calibrated = fit_calibration(targets, *rows, level)
+    policy, refusal = fit_policy(targets, *rows, calibrated, options, split.backtest)
+    calibration = calibrated.final.model_copy(update={"split": split})
+    changes = {"targets": targets, "calibration": calibration, "policy": policy}
+    manifest = manifest.model_copy(update=changes)
+    judged = cross_fit(manifest, held)
+    figures = metrics.overall(judged)
+    summary = HeldOut(
+        rows=figures["rows"],
+        deferred=figures["deferred"],
+        targets={
+            name: metrics.target_scores(lines, level)
+            for name, lines in metrics.by_target(judged).items()
+        },
+        joints=layout_metrics.joint_headlines(judged, manifest.sites),
+    )
+    manifest = manifest.model_copy(update={"held_out": summary})
+    content = with_manifest(onnx.load_from_string(graph.runner.content), manifest)
+
+    if refusal is not None:
+        if out is not None and on_fit_saved is not None:
+            with atomic_write(f"{out}.uncertified") as file:
+                file.write(content)
+            on_fit_saved()
+            refusal += f". The fit is kept as {out}.uncertified, for `demur calibrate`"
+        raise DemurError(refusal)
+    model = Model(content, "model" if out is None else Path(out).stem)
+    if out is not None:
+        model.save(out)
+    if on_fit_saved is not None:
+        on_fit_saved()
+    return model
+
+
+def _within_labels(target: Target, truth: Floats) -> Target:
+    """Gives up a floor or a cap that a label passes, since intervals are cut off at them."""
+    floor, cap = target.floor, target.cap
+    if floor is not None and (truth < floor).any():
+        floor = None if floor < 0 or (truth < 0).any() else 0.0
+    if cap is not None and (truth > cap).any():
+        cap = None
+    return target.model_copy(update={"floor": floor, "cap": cap})
+
+
+def outputs_and_truth(graph: Graph, table: Data, rows: Indices) -> tuple[Outputs, Floats]:
+    """Through the path that serving takes, at the judged sites."""
+    parts, truths = [], []
+    for read, truth in map(table.read, table.parts(rows)):
+        parts.append(graph.outputs(read).at_judged_sites())
+        truths.append(truth if table.sites is None else table.sites.judged(truth).copy())
+    return Outputs.join(parts), np.concatenate(truths)
+
+
+def held_out_rows(
+    graph: Graph, table: Data, partition: splitting.Partition
+) -> tuple[HeldOutRows, np.ndarray]:
+    """The graph's outputs for the rows that were not fitted, and where those are in the table."""
+    roles, folds = partition
+    rows = np.flatnonzero(roles != splitting.FIT)
+    outputs, truth = outputs_and_truth(graph, table, rows)
+    parts = (outputs.location, outputs.novelty, outputs.aleatoric, outputs.epistemic)
+    for part in parts:
+        if part is not None and not np.isfinite(part).all():
+            row = table.numbers[rows[np.argwhere(~np.isfinite(part))[0, 0]]]
+            raise DemurError(f"{table.label}, row {row}: the model's output is not finite")
+    return HeldOutRows(outputs, truth, roles[rows], folds[rows]), rows

@@ -1,0 +1,138 @@
+"""Completes each column's description from the fitted rows."""
+
+import numpy as np
+from scipy import stats
+
+from demur.arrays import Flags, Floats, Indices, Singles
+from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from demur.inputs.encoding import CYCLES, Encoder
+from demur.io.tables.cells import DAY
+from demur.training.data.column_types import FEWEST_OF_A_LEVEL
+
+# In standard deviations: where a column without a long tail starts to be compressed.
+KNEE = 4.0
+SKEWED, EVEN = 1.0, 0.5
+STRAY_SHARE, MARGINS = 0.005, (0.1, 0.5)
+
+
+def describe_all(drafts: list[Column], values: Floats, fit: Flags, ranks: Floats) -> list[Column]:
+    # With exponential tails, a new row passes some column's range by this share of that range
+    # with a chance of about STRAY_SHARE. Few rows in many columns need the widest margin.
+    rows = int(fit.sum())
+    margin = np.clip(np.log(2 * len(drafts) / rows / STRAY_SHARE) / np.log(rows), *MARGINS)
+    return [_describe(c, values[:, at], fit, ranks, margin) for at, c in enumerate(drafts)]
+
+
+def _describe(
+    draft: Column, values: Floats, fit: Flags, target_ranks: Floats, margin: float
+) -> Column:
+    """A category's `values` are renumbered in place, to match the column that is returned."""
+    present = values[fit & ~np.isnan(values)]
+    # A handful of rows cannot teach what a missing value means, so it stays novel.
+    optional = int(fit.sum()) - len(present) >= FEWEST_OF_A_LEVEL
+    if isinstance(draft, CategoryColumn):
+        return _category(draft, values, fit, target_ranks, optional)
+    present = present if len(present) else np.zeros(1)
+    numbers: dict[str, object] = {"low": present.min(), "high": present.max()}
+    if isinstance(draft, NumberColumn):
+        numbers |= _number_scale(present, margin)
+    if isinstance(draft, DateColumn):
+        first, last = np.nanmin(values), np.nanmax(values)
+        numbers |= {"earliest": 2 * first - last, "latest": 2 * last - first}
+        numbers["cycles"] = _cycles(present)
+    return draft.model_validate(draft.model_dump() | numbers | {"optional": optional})
+
+
+def trimmed(values: Floats) -> Floats:
+    """Without the pull of outliers, unless they are all that varies."""
+    low, high = np.quantile(values, [0.01, 0.99], method="nearest")
+    return values.clip(low, high) if low < high else values
+
+
+def normal_ranks(targets: Floats, fit: Flags) -> Floats:
+    """The fitted rows' targets as normal scores, and NaN elsewhere."""
+    ranks = stats.rankdata(np.where(fit[:, None], targets, np.nan), axis=0, nan_policy="omit")
+    return np.asarray(stats.norm.ppf(ranks / (np.isfinite(ranks).sum(axis=0) + 1)))
+
+
+def hide_own_targets(
+    inputs: Singles, encoder: Encoder, values: Floats, target_ranks: Floats, fold: Indices
+) -> None:
+    """Recomputes the fitted rows' category effects out of fold, or each would leak its target."""
+    for at, column in enumerate(encoder.columns):
+        if isinstance(column, CategoryColumn) and column.effects:
+            stop, count = encoder.spans[at].stop, len(column.levels)
+            for part in np.unique(fold):
+                inside = fold == part
+                effects = _effects(values[~inside, at], target_ranks[~inside], count)
+                rows = inside & (values[:, at] < count)
+                inputs[rows, stop - effects.shape[1] : stop] = effects[values[rows, at].astype(int)]
+
+
+def _number_scale(values: Floats, margin: float) -> dict[str, float]:
+    if values.min() == values.max():
+        # A constant that travelled as float32 is still that constant.
+        return {"margin": abs(float(np.float32(values[0])) - float(values[0]))}
+    core = trimmed(values)
+    spread = float(core.std())
+    origin, knee = float(np.median(values)), KNEE * spread
+    sample = core[:: 1 + len(core) // 20_000]
+    if np.ptp(sample) and abs(skew := _skew(sample)) > SKEWED and len(np.unique(sample)) > 10:
+        # A long tail: move towards a logarithm, no further than it takes to even it out.
+        origin = float(core.min() if skew > 0 else core.max())
+        knees = spread * np.array([1, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4])
+        skews = np.array([abs(_skew(np.arcsinh((sample - origin) / knee))) for knee in knees])
+        knee = float(knees[np.argmax(skews <= max(EVEN, skews.min() + 0.1))])
+    curved = np.arcsinh((core - origin) / knee)
+    scale = {"center": float(curved.mean()), "scale": float(curved.std())}
+    return {"margin": margin * float(np.ptp(values)), "origin": origin, "knee": knee} | scale
+
+
+def _skew(values: Floats) -> float:
+    return float(stats.skew((values - values.min()) / np.ptp(values)))
+
+
+def _category(
+    draft: CategoryColumn, values: Floats, fit: Flags, target_ranks: Floats, optional: bool
+) -> CategoryColumn:
+    known = ~np.isnan(values)
+    counts = np.bincount(values[fit & known].astype(int), minlength=len(draft.levels) + 1)
+    kept = np.argsort(-counts[:-1], kind="stable")
+    kept = kept[counts[kept] >= FEWEST_OF_A_LEVEL]
+    position = np.full(len(counts), len(kept))
+    position[kept] = np.arange(len(kept))
+    values[known] = position[values[known].astype(int)]
+    many = len(kept) > draft.MOST_INPUTS
+    return CategoryColumn(
+        name=draft.name,
+        missing=draft.missing,
+        literal=draft.literal,
+        optional=optional,
+        levels=tuple(draft.levels[at] for at in kept),
+        pooled=bool(counts.sum() - counts[kept].sum() >= FEWEST_OF_A_LEVEL),
+        effects=_effects(values, target_ranks, len(kept)).round(4).tolist() if many else (),
+    )
+
+
+def _effects(positions: Floats, target_ranks: Floats, levels: int) -> Floats:
+    """Each level's mean of each target, shrunk as far as the spread within levels calls for."""
+    effects = []
+    for ranks in target_ranks.T:
+        rows = (positions < levels) & ~np.isnan(ranks)
+        level, ranks = positions[rows].astype(int), ranks[rows]
+        counts, sums = np.bincount(level, None, levels), np.bincount(level, ranks, levels)
+        scatter = np.square(ranks - (sums / np.maximum(counts, 1))[level]).sum()
+        within = max(scatter / max(len(ranks) - np.count_nonzero(counts), 1), 1e-3)
+        effects.append(sums / (counts + within / max(1 - within, 0.01)))
+    return np.column_stack(effects)
+
+
+def _cycles(seconds: Floats) -> list[str]:
+    """The cycles that the dates go round, at enough points to tell their phases apart."""
+    span, days = np.ptp(seconds) / DAY, seconds // DAY
+    phases = {
+        "hour": len(np.unique(seconds % DAY // 3600)) > 2 and span >= 2,
+        "weekday": len(np.unique(days % 7)) > 1 and span >= 14 and len(np.unique(days)) > span / 7,
+        "season": len(np.unique(days % CYCLES["season"][0] // 31)) > 3 and span >= 330,
+    }
+    return [cycle for cycle, present in phases.items() if present]

@@ -1,0 +1,1 @@
+"""The kinds of labelled data, each with its batches, trunk and novelty."""

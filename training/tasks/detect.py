@@ -1,0 +1,117 @@
+"""Tells which kind of labelled data it has been given, and opens it."""
+
+import os
+from typing import Any
+
+from demur.errors import DemurError, listed
+from demur.inputs.columns import NumberColumn
+from demur.inputs.image import ImageInput
+from demur.io.coco import is_coco, read_people
+from demur.io.tables.cells import fold
+from demur.io.tables.options import ReadOptions
+from demur.manifest import Manifest
+from demur.outputs.layouts import Joints, Pixels, in_pixels
+from demur.training.data import column_types
+from demur.training.data.datasets import is_dataset
+from demur.training.data.labelled import Labelled, column_roles, read_for_model, read_for_training
+from demur.training.data.loader import Loaded, Say, unbiased
+from demur.training.options import FitOptions
+from demur.training.tasks.base import Examples
+from demur.training.tasks.image_tables import DepthMaps, ImageTargets, names_maps
+from demur.training.tasks.images import Pictures
+from demur.training.tasks.keypoints import Keypoints
+from demur.training.tasks.lifting import Poses
+from demur.training.tasks.module import OwnData, OwnModule
+
+Data = Labelled | Examples
+
+
+def open_for_training(
+    data: Any,
+    own: OwnModule | None,
+    asked: column_types.ColumnOptions,
+    options: FitOptions,
+    reading: ReadOptions,
+    say: Say,
+) -> Data:
+    opened: Data
+    if is_dataset(data):
+        asked.refuse("a dataset", "ignore", "categorical", "numeric")
+        names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
+        opened = OwnData([data, *asked.more], own, names, None)
+    elif own is not None:
+        raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
+    elif _is_poses(data) or is_coco(data):
+        asked.refuse("joints", "target", "ignore", "categorical", "numeric")
+        if options.transform not in ("auto", "none"):
+            raise DemurError("--transform does not apply to joints")
+        if _is_poses(data):
+            if asked.more:
+                raise DemurError("--corrections does not apply to 3D poses")
+            opened = Poses(data, None, say)
+        else:
+            more = [read_people(path).as_corrections() for path in asked.more]
+            opened = Keypoints(read_people(data, reading.images).joined(more), options, say)
+    else:
+        # demur wrote the corrections, so how DATA is read does not apply to them.
+        loaded = Loaded(data, reading, say)
+        added = [
+            Loaded(own, ReadOptions(reading.missing), say).as_corrections() for own in asked.more
+        ]
+        opened = _image_table(loaded, added, asked, options) or read_for_training(
+            loaded, added, asked
+        )
+    if not isinstance(opened, Pictures):
+        options.refuse_image_options(has_trunk=own is not None)
+    if isinstance(opened, Examples) and asked.split_by:
+        opened.groups = opened.grouped_by(asked.split_by, "--split-by")
+    return opened
+
+
+def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Data:
+    own, sites = manifest.input, manifest.sites
+    if own is None:
+        return read_for_model(Loaded(data, reading, say).without_corrections(), manifest)
+    if in_pixels(sites):
+        if not is_coco(data):
+            raise DemurError("this model's labels come in a COCO keypoints file")
+        people = read_people(data, reading.images)
+        keep = unbiased(people.from_review, people.label, say)
+        return Keypoints(people.take(keep.nonzero()[0]), manifest, say)
+    if isinstance(own, ImageInput):
+        tables = [Loaded(data, reading, say).without_corrections()]
+        if isinstance(sites, Pixels):
+            return DepthMaps(tables, manifest.targets[0].name, manifest)
+        return ImageTargets(tables, [target.column for target in manifest.targets], manifest)
+    if isinstance(sites, Joints) and own.name == "joints" and _is_poses(data):
+        return Poses(data, manifest, say)
+    if not is_dataset(data):
+        kind = "an .npz file of poses" if own.name == "joints" else "a torch Dataset, from Python"
+        raise DemurError(f"this model's labels come in {kind}")
+    return OwnData([data], None, (), manifest)
+
+
+def _is_poses(data: object) -> bool:
+    return isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(".npz")
+
+
+def _image_table(
+    loaded: Loaded, more: list[Loaded], asked: column_types.ColumnOptions, options: FitOptions
+) -> Examples | None:
+    frame, markers = loaded.batch.frame, loaded.options.markers
+    column = next((name for name in frame.columns if fold(name) == ImageInput.name), None)
+    if column is None or not names_maps(frame[column]):
+        return None
+    targets, ignored, _, _, split_by = column_roles(loaded, asked, never_target=column)
+    if column in ignored:
+        return None
+    if unused := [n for n in frame.columns if n not in (column, *targets, *ignored, *split_by)]:
+        loaded.say(f"Left out {listed(unused)}: an image model's one input is the image.")
+    if not asked.target:
+        loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
+    if len(targets) == 1 and names_maps(frame[targets[0]]):
+        return DepthMaps([loaded, *more], targets[0], options)
+    drafts = [column_types.draft_column(frame[name], "number", markers, False) for name in targets]
+    return ImageTargets(
+        [loaded, *more], [d for d in drafts if isinstance(d, NumberColumn)], options
+    )

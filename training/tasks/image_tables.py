@@ -1,0 +1,173 @@
+"""A table with a column of image files, and either numeric targets or a column of depth maps."""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import torch
+from torch import Tensor
+
+from demur.arrays import Flags, Floats, Indices
+from demur.errors import DemurError, listed, quoted
+from demur.inputs.columns import NumberColumn
+from demur.inputs.image import ImageInput
+from demur.io import depth
+from demur.io.files import listed_path
+from demur.io.images import SUFFIXES, readable
+from demur.io.tables.cells import MISSING, fold
+from demur.manifest import Manifest, Target
+from demur.models.trunks import NeckSize
+from demur.models.vision import Backbone, ImageTrunk, PixelTrunk, WholeImageTrunk
+from demur.outputs.layouts import Pixels
+from demur.runtime.threads import in_parallel
+from demur.training.data.augment import recoloured
+from demur.training.data.loader import Loaded
+from demur.training.data.splitting import Groups
+from demur.training.options import FitOptions
+from demur.training.tasks import transforms
+from demur.training.tasks.base import row_hash
+from demur.training.tasks.images import Pictures
+
+SHAPE_TOLERANCE = 1.03
+DESCRIBED_MAPS = 200
+
+
+class ListedImages(Pictures):
+    """The first table is the data, and any others hold corrections."""
+
+    def __init__(
+        self, tables: list[Loaded], keeps: list[Flags], using: FitOptions | Manifest
+    ) -> None:
+        self._tables = list(zip(tables, keeps, strict=True))
+        self.numbers = np.concatenate([own.batch.numbers[keep] for own, keep in self._tables])
+        self.fit_only = np.concatenate([own.fit_only[keep] for own, keep in self._tables])
+        self.places = [
+            own.table.place(own.batch, row)
+            for own, keep in self._tables
+            for row in keep.nonzero()[0].tolist()
+        ]
+        paths = self.files(ImageInput.name)
+        super().__init__(tables[0].table.label, paths, [None] * len(paths), self.places)
+        if isinstance(using, Manifest):
+            self.input = using.input  # type: ignore[assignment]
+        else:
+            self.choose_input(using, False, self.sizes)
+
+    def files(self, column: str) -> list[Path]:
+        named = [
+            (own.folder, n) for own, keep in self._tables for n in own.cells(column).filter(keep)
+        ]
+        for (_, name), place in zip(named, self.places, strict=True):
+            if not (name or "").strip():
+                raise DemurError(f"{place}: it names no {column.strip()} file")
+        return [listed_path(*pair) for pair in named]
+
+    def grouped_by(self, name: str, option: str) -> Groups:
+        first, keep = self._tables[0]
+        return first.groups(keep, name, option)
+
+
+class ImageTargets(ListedImages):
+    """Not augmented: a target may well depend on the light, the size or the side."""
+
+    def __init__(
+        self, tables: list[Loaded], targets: list[NumberColumn], using: FitOptions | Manifest
+    ) -> None:
+        values = [own.read(targets)[0] for own in tables]
+        keeps = list(map(Loaded.labelled_rows, tables, values))
+        super().__init__(tables, keeps, using)
+        self._columns, self._values = targets, np.concatenate(values)[np.concatenate(keeps)]
+        self.target_names = [target.name for target in targets]
+        self.labels_hash = row_hash(self._values.tobytes())
+
+    def truth(self, rows: Indices) -> Floats:
+        return np.asarray(self._values[rows])
+
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+        read, truth = self.read(rows)
+        return torch.from_numpy(read.values), truth
+
+    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+        return [
+            transforms.candidates(column, values, options.transform)[0]
+            for column, values in zip(self._columns, self._values[rows].T, strict=True)
+        ]
+
+    def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
+        return WholeImageTrunk(backbone, (self.input.height, self.input.width), neck)
+
+
+class DepthMaps(ListedImages):
+    sites: Pixels
+    neck_width = 32
+    rows_at_once = 16
+
+    def __init__(self, tables: list[Loaded], maps: str, using: FitOptions | Manifest) -> None:
+        def labelled(own: Loaded) -> Flags:
+            named = [[np.nan if fold(name or "") in MISSING else 0] for name in own.cells(maps)]
+            return own.labelled_rows(np.array(named))
+
+        super().__init__(tables, list(map(labelled, tables)), using)
+        self.sites = Pixels(height=self.input.height, width=self.input.width)
+        self.target_names, self._maps = [maps.strip()], self.files(maps)
+        remembered = using.targets[0].missing if isinstance(using, Manifest) else ()
+        self._column = NumberColumn(
+            name=maps.strip(), missing=remembered + tables[0].options.markers
+        )
+        found = zip(
+            in_parallel(self._kind, range(len(self))), self._maps, self.fit_only, strict=True
+        )
+        kinds = {kind: path for kind, path, is_correction in found if not is_correction}
+        self.labels_hash = row_hash(repr([path.stat().st_mtime_ns for path in self._maps]).encode())
+        if len(kinds) > 1:
+            raise DemurError(
+                f"{self.label}: {listed(map(str, kinds.values()))} are {' and '.join(kinds)} maps, "
+                "which usually differ in unit; save all in one format"
+            )
+
+    def truth(self, rows: Indices) -> Floats:
+        return np.stack(in_parallel(self._depths, rows.tolist())).reshape(len(rows), -1, 1)
+
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+        """No zoom, which would change how far things seem."""
+        read, truth = self.read(rows)
+        maps, swapped = truth.reshape(len(rows), *self.sites.shape), rng.random(len(rows)) < 0.5
+        for array in (read.values, maps):
+            array[swapped] = array[swapped, :, ::-1]
+        return recoloured(torch.from_numpy(read.values), rng), truth
+
+    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+        values = self.sites.judged(self.truth(rows[:DESCRIBED_MAPS])).ravel()
+        curve = "log" if options.transform == "auto" else options.transform
+        target = transforms.candidates(self._column, values, curve)[0]
+        return [target.model_copy(update={"piled": False, "floor": 0.0, "cap": None})]
+
+    def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
+        return PixelTrunk(backbone, (self.sites.height, self.sites.width), neck)
+
+    def _kind(self, row: int) -> str:
+        stored = self._stored(row)
+        (height, width), (across, down) = stored.shape, self.sizes[row]
+        same_view = 1 / SHAPE_TOLERANCE < width / height * down / across < SHAPE_TOLERANCE
+        if not (same_view or stored.shape == self.sites.shape):
+            raise DemurError(
+                f"{self.places[row]}: the map is {width} x {height} and the image "
+                f"{across} x {down}; they must show the same view"
+            )
+        return "floating-point" if stored.dtype.kind == "f" else "whole-number"
+
+    def _depths(self, row: int) -> Floats:
+        return depth.at_size(self._stored(row), self.sites.shape, self._column)
+
+    def _stored(self, row: int) -> np.ndarray:
+        path = self._maps[row]
+        try:
+            with readable():
+                return depth.read_map(path.read_bytes())
+        except DemurError as error:
+            raise DemurError(f"{self.places[row]}, {quoted(path.name)}: {error}") from None
+
+
+def names_maps(cells: pl.Series) -> bool:
+    first = cells.drop_nulls().cast(pl.String, strict=False).head(20).to_list()
+    return any(name.strip().lower().endswith((*depth.SUFFIXES, *SUFFIXES)) for name in first)

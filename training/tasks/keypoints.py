@@ -1,0 +1,120 @@
+"""People's joints in images."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from demur.arrays import Floats, Indices
+from demur.errors import DemurError, listed, quoted, suggestion
+from demur.inputs.image import ImageInput
+from demur.io.coco import People
+from demur.io.images import Photo
+from demur.manifest import Manifest, Target
+from demur.models.trunks import NeckSize
+from demur.models.vision import REACH, Backbone, ImageTrunk, JointTrunk
+from demur.outputs.layouts import Joints
+from demur.outputs.units import Units
+from demur.runtime.threads import in_parallel
+from demur.training.data import augment
+from demur.training.data.loader import Say
+from demur.training.data.skeletons import in_model_order, mirror_order
+from demur.training.data.splitting import Groups
+from demur.training.options import FitOptions
+from demur.training.tasks.base import groups_of, row_hash
+from demur.training.tasks.images import Pictures
+
+AXES = "x", "y", "z"
+# Augmentation draws from a window this much wider, so that turning it shows real surroundings.
+SURROUNDINGS = 1.25
+
+
+class Keypoints(Pictures):
+    sites: Joints
+
+    def __init__(self, people: People, using: FitOptions | Manifest, say: Say) -> None:
+        """`using` is the options for a new model, or the manifest of an existing one."""
+        people = people.labelled(say)
+        super().__init__(people.label, people.paths, people.boxes, people.places)
+        self.people, self.numbers, self.joints = people, np.array(people.numbers), people.joints
+        if people.solid is not None:
+            depths = np.stack(list(map(_depths_in_pixels, people.joints, people.solid)))
+            self.joints = np.concatenate([people.joints, depths[..., None]], axis=-1)
+        self.fit_only = people.from_review
+        people.check_sizes(self.sizes)
+        self.labels_hash = row_hash(self.joints.tobytes(), repr(people.boxes).encode())
+        if isinstance(using, Manifest):
+            self.input, self.sites = using.input, using.sites  # type: ignore[assignment]
+            joints = self.joints[:, in_model_order(self.sites.names, people.names, self.label)]
+            joints = np.pad(joints, ((0, 0), (0, 0), (0, 1)), constant_values=np.nan)
+            self.joints = joints[..., : len(using.targets)]
+        else:
+            self.sites = Joints(names=people.names, skeleton=people.skeleton, in_pixels=True)
+            self.input = ImageInput(height=1, width=1, boxed=True)
+            self.choose_input(using, True, 2 * self._windows()[:, 2:])
+            if never := list(
+                np.array(people.names)[np.isnan(self.joints[..., 0]).all(axis=0)].tolist()
+            ):
+                raise DemurError(f"{self.label}: {listed(never)} is never labelled; remove it")
+        self._windows()
+        self.target_names = list(AXES[: self.joints.shape[-1]])
+        self._mirror = mirror_order(self.sites.names)
+
+    def truth(self, rows: Indices) -> Floats:
+        return self.joints[rows]
+
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+        def view(row: int) -> tuple[np.ndarray, Sequence[float]]:
+            return self.input.view(Photo(self.paths[row]), self.boxes[row], SURROUNDINGS)
+
+        pixels, windows = map(np.array, zip(*in_parallel(view, rows.tolist()), strict=True))
+        unit = [Target(name=name, center=0, scale=1) for name in self.target_names]
+        joints = Units(unit).standardise(self.joints[rows], windows)
+        # Variety only slows learning until the images have come round a few times.
+        images, strength = torch.from_numpy(pixels).float(), min(1, 0.3 + 0.14 * epoch)
+        images, joints = augment.moved(
+            images, joints, self.input.height, self._mirror, strength, rng
+        )
+        joints = augment.empty_some(images, joints, self.sites.skeleton, rng)
+        images = augment.recoloured(images, rng)
+        augment.cover_parts(images, strength, rng)
+        return images, joints
+
+    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+        return [Target(name=name, center=0, scale=1 / REACH) for name in self.target_names]
+
+    def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
+        size = self.input.height, self.input.width
+        return JointTrunk(backbone, size, neck, self.sites.count, len(self.target_names))
+
+    def grouped_by(self, name: str, option: str) -> Groups:
+        keys = [record.get(name) for record in self.people.records]
+        if all(key is None for key in keys):
+            hint = suggestion(name, self.people.records[0])
+            raise DemurError(f"{option}: no image or annotation has {quoted(name)}; {hint}")
+        return groups_of(name, keys)
+
+    def _windows(self) -> Floats:
+        windows = []
+        for size, box, place in zip(self.sizes.tolist(), self.boxes, self.places, strict=True):
+            try:
+                windows.append(self.input.window(size, box))
+            except DemurError as error:
+                raise DemurError(f"{place}: {error}") from None
+        return np.array(windows)
+
+
+def _depths_in_pixels(flat: Floats, solid: Floats) -> Floats:
+    """Each joint's distance behind the body's centre, whatever the frame and unit of `solid`.
+
+    The camera is the scaled orthographic one that best takes the 3D joints to the 2D ones.
+    """
+    both = ~np.isnan(flat[:, 0] + solid[:, 0])
+    if both.sum() >= 4:
+        centred = solid - solid[both].mean(axis=0)
+        camera, _, rank, _ = np.linalg.lstsq(centred[both], flat[both] - flat[both].mean(0), 0.01)
+        forward = np.cross(*camera.T)
+        if rank == 3 and forward.any():
+            return np.asarray(centred @ forward / np.sqrt(np.linalg.norm(forward)))
+    return np.full(len(flat), np.nan)

@@ -1,0 +1,142 @@
+"""3D poses without images. A virtual camera makes the 2D joints that the model lifts to 3D."""
+
+import os
+import zipfile
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import special
+from scipy.spatial.transform import Rotation
+from torch import Tensor
+
+from demur.arrays import Floats, Indices
+from demur.errors import DemurError, quoted, suggestion
+from demur.inputs.columns import Rows
+from demur.inputs.tensors import TensorInput
+from demur.manifest import Manifest, Target
+from demur.models.tensors import PoseBody
+from demur.outputs.layouts import Joints
+from demur.training.data.loader import Say
+from demur.training.data.skeletons import in_model_order, mirror_order
+from demur.training.data.splitting import Groups
+from demur.training.options import FitOptions
+from demur.training.tasks.base import Built, Examples, Recipe, groups_of, row_hash
+from demur.training.tasks.keypoints import AXES
+from demur.training.tasks.module import build_tensor_trunk
+
+# The camera's range: degrees above the horizon, degrees of roll, and distance in body sizes.
+ELEVATION, ROLL, DISTANCE = (-10, 35), (-8, 8), (6, 16)
+# Of each 2D joint, in body sizes: about 6 mm for a person. Real 2D joints are never exact.
+JITTER = 0.012
+# A body's size is the RMS distance of its joints from their centre.
+
+
+class Poses(Examples):
+    """The targets are in the camera's axes and the file's unit, from the joints' centre."""
+
+    sites: Joints
+    rows_at_once = 512
+
+    def __init__(self, path: Any, manifest: Manifest | None, say: Say) -> None:
+        self.label, self.target_names = os.fspath(path), list(AXES)
+        arrays = _arrays(self.label)
+        joints = arrays.get("joints", np.zeros(0))
+        if (
+            joints.ndim != 3
+            or joints.shape[2] != 3
+            or joints.dtype.kind not in "fiu"
+            or not joints.size
+        ):
+            raise DemurError(f"{self.label} needs `joints`: [poses, joints, 3], with y up")
+        names = tuple(
+            map(str, arrays.get("joint_names", [f"joint_{at}" for at in range(joints.shape[1])]))
+        )
+        if len(names) != joints.shape[1]:
+            raise DemurError(
+                f"{self.label}: joint_names must name each of {joints.shape[1]} joints"
+            )
+        keep = np.ones(len(joints), bool)
+        if (
+            (marked := arrays.get("is_val")) is not None
+            and marked.shape == keep.shape
+            and 0 < marked.sum() < len(keep)
+        ):
+            keep = marked.astype(bool) == (manifest is not None)
+            say(f"Using the {keep.sum():,} poses that is_val {'marks' if manifest else 'leaves'}.")
+        self.numbers, self.fit_only = np.flatnonzero(keep), np.zeros(keep.sum(), bool)
+        self._by_pose = {n: a[keep] for n, a in arrays.items() if a.shape == keep.shape}
+
+        limbs = tuple(
+            (int(p), at) for at, p in enumerate(arrays.get("parents", ())) if 0 <= p < len(names)
+        )
+        self.sites = Joints(names=names, skeleton=limbs)
+        if manifest is not None and isinstance(manifest.sites, Joints):
+            self.sites = manifest.sites
+            joints = joints[:, in_model_order(self.sites.names, names, self.label)]
+        joints = joints[keep].astype(np.float64)
+        self._joints = joints - joints.mean(axis=1, keepdims=True)
+        self._sizes = np.sqrt(np.square(self._joints).sum(axis=2).mean(axis=1))[:, None, None]
+        for row in np.flatnonzero(~(np.isfinite(self._sizes) & (self._sizes > 0)))[:1]:
+            raise DemurError(f"{self.label}, pose {self.numbers[row]}: it needs all its joints")
+        self.row_hashes = np.array([row_hash(p.astype("<f4").tobytes()) for p in joints], np.uint64)
+        self._mirror = mirror_order(self.sites.names)
+        self.input = TensorInput(name="joints", shape=(self.sites.count, 2))
+        upright = self._joints[len(joints) // 2, :, :2] / self._sizes[len(joints) // 2, 0] * [1, -1]
+        self.input = self.input.model_copy(
+            update={"typical": tuple((upright.ravel() * 5).round() * 10 + 200)}
+        )
+        if "subject" in self._by_pose:
+            self.groups = self.grouped_by("subject", "--split-by")
+
+    def read(self, rows: Indices) -> tuple[Rows, Floats]:
+        """Each pose has its own fixed camera."""
+        count = 4 + 2 * self.sites.count
+        draws = [np.random.default_rng(seed).random(count) for seed in self.row_hashes[rows]]
+        flat, solid = _photographed(self._joints[rows], self._sizes[rows], np.array(draws))
+        return Rows(flat), solid
+
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+        joints = self._joints[rows]
+        if self._mirror is not None:
+            swapped = rng.random(len(rows)) < 0.5
+            joints[swapped] = joints[swapped][:, self._mirror] * [-1, 1, 1]
+        draws = rng.random((len(rows), 4 + 2 * self.sites.count))
+        flat, solid = _photographed(joints, self._sizes[rows], draws)
+        return torch.from_numpy(flat), solid
+
+    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+        return [Target(name=axis, center=0, scale=self._sizes[rows].mean() / 3) for axis in AXES]
+
+    def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
+        return build_tensor_trunk(self, PoseBody(), rows, targets, options, 256, 4)
+
+    def recipe(self, rows: int) -> Recipe:
+        return Recipe(min(rows, 256), int(np.clip(rows / 3, 1_000, 10_000)), 6e-3, 0)
+
+    def grouped_by(self, name: str, option: str) -> Groups:
+        if name not in self._by_pose:
+            hint = suggestion(name, self._by_pose)
+            raise DemurError(f"{option}: {self.label} has no {quoted(name)} for each pose; {hint}")
+        return groups_of(name, self._by_pose[name].tolist(), few=True)
+
+
+def _photographed(joints: Floats, sizes: Floats, draws: Floats) -> tuple[np.ndarray, Floats]:
+    """The joints in the picture and in the camera's axes. `draws` are uniform from 0 to 1."""
+    ranges = np.array([(0, 360), ELEVATION, ROLL, DISTANCE]).T
+    camera = ranges[0] + draws[:, :4] * (ranges[1] - ranges[0])
+    turned = joints @ Rotation.from_euler("yxz", camera[:, :3], True).as_matrix().swapaxes(1, 2)
+    solid, distance = turned * [1, -1, -1], camera[:, 3, None, None]
+    flat = solid[..., :2] / sizes * distance / (distance + solid[..., 2:] / sizes)
+    noise = special.ndtri(draws[:, 4:].clip(1e-9)).reshape(flat.shape)
+    return (flat + JITTER * noise).astype(np.float32), solid
+
+
+def _arrays(path: str) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path) as archive:
+            return dict(archive)
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
+        why = getattr(error, "strerror", None) or "it is not a whole .npz file of plain arrays"
+        raise DemurError(f"{path}: {why}") from None

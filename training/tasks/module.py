@@ -1,0 +1,241 @@
+"""A user's own torch Dataset, with their own module or without one."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import (
+    ConcatDataset,
+    TensorDataset,
+)
+
+from demur.arrays import Floats, Indices
+from demur.errors import DemurError
+from demur.inputs.columns import NumberColumn, Rows
+from demur.inputs.tensors import TensorInput
+from demur.manifest import Manifest, Target
+from demur.methods import METHODS
+from demur.models.tensors import MOST_FEATURES, SMALL_INPUT, Body, FrozenBody, TensorTrunk
+from demur.models.trunks import NeckSize
+from demur.outputs.layouts import Joints, Pixels, Sites
+from demur.training.data.datasets import as_array, indexed, same_draws
+from demur.training.options import FitOptions
+from demur.training.tasks import transforms
+from demur.training.tasks.base import SAMPLE_ROWS, Built, Examples, Recipe, row_hash
+from demur.training.tasks.keypoints import AXES
+
+MOST_TARGETS, MOST_JOINTS = 64, 256
+BYTES_AT_ONCE = 4 << 20
+
+
+class OwnModule(NamedTuple):
+    module: nn.Module
+    trained: bool
+
+
+class OwnData(Examples):
+    input: TensorInput
+    label = "the dataset"
+
+    def __init__(
+        self,
+        sources: list[Any],
+        own: OwnModule | None,
+        names: Sequence[str],
+        manifest: Manifest | None,
+    ) -> None:
+        datasets = list(map(indexed, sources))
+        self._dataset: Any = ConcatDataset(datasets) if len(datasets) > 1 else datasets[0]
+        self._own, self.fit_only = own, np.arange(len(self._dataset)) >= len(datasets[0])
+        if own is not None and not isinstance(own.module, nn.Module):
+            raise DemurError(
+                f"the module must be a torch.nn.Module, not {type(own.module).__name__}"
+            )
+        self.numbers = np.arange(len(self._dataset))
+        inputs, targets = self._pair(0)
+        self._shapes = inputs.shape, targets.shape
+        self.sites, count = _layout(targets.shape)
+        self.rows_at_once = int(
+            np.clip(BYTES_AT_ONCE // (4 * inputs.size + 128 * targets.size), 4, 512)
+        )
+        self.input = TensorInput(shape=inputs.shape)
+        default = (
+            AXES[:count]
+            if isinstance(self.sites, Joints)
+            else [f"target_{at}" for at in range(count)]
+        )
+        self.target_names = list(names) or list(default if count > 1 else ["target"])
+        if manifest is not None:
+            self.target_names = [target.name for target in manifest.targets]
+            if (
+                manifest.input and manifest.input.shape
+            ) != inputs.shape or manifest.sites != self.sites:
+                raise DemurError(
+                    "the dataset's inputs or targets have other shapes than the model's"
+                )
+        if len(self.target_names) != count:
+            raise DemurError(
+                f"the dataset has {count} targets, and {len(self.target_names)} are named"
+            )
+        hashes: list[int] = []
+        total = np.zeros(inputs.shape)
+        with same_draws():
+            for rows in self.parts(self.numbers):
+                read, truth = self.read(rows)
+                hashes += map(
+                    row_hash, map(np.ndarray.tobytes, read.values), map(np.ndarray.tobytes, truth)
+                )
+                total += read.values.sum(axis=0, dtype=np.float64) / len(self)
+        self.row_hashes = np.array(hashes, np.uint64)
+        typical = total.ravel().tolist() if total.size <= SMALL_INPUT else [total.mean()]
+        self.input = TensorInput(
+            shape=inputs.shape, typical=tuple(float(f"{x:.7g}") for x in typical)
+        )
+
+    def read(self, rows: Indices) -> tuple[Rows, Floats]:
+        if type(self._dataset) is TensorDataset:
+            inputs, truth = (as_array(part[rows]) for part in self._dataset.tensors)
+        else:
+            pairs = list(map(self._pair, rows.tolist()))
+            for row, pair in zip(rows, pairs, strict=True):
+                if (pair[0].shape, pair[1].shape) != self._shapes:
+                    raise DemurError(f"item {row} of the dataset has other shapes than item 0")
+            inputs, truth = map(np.stack, zip(*pairs, strict=True))
+        read = self.input.rows(inputs.reshape(len(rows), *self.input.shape))  # type: ignore[arg-type]
+        for at, problem in read.problems.items():
+            raise DemurError(f"item {rows[at]} of the dataset: {problem}")
+        truth = truth.reshape(len(rows), *[-1] * (self.sites is not None), len(self.target_names))
+        return read, np.where(np.isfinite(truth), truth, np.nan).astype(np.float64)
+
+    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+        read, truth = self.read(rows)
+        return torch.from_numpy(read.values), truth
+
+    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+        read, truth = self.read(rows[: min(SAMPLE_ROWS, 16 * self.rows_at_once)])
+        if self._own is not None and self._own.trained:
+            return self._error_scales(read.values, truth, options)
+        columns = truth.reshape(-1, truth.shape[-1]).T
+        targets = [
+            transforms.candidates(NumberColumn(name=name), values, options.transform)[0]
+            for name, values in zip(self.target_names, columns, strict=True)
+        ]
+        if isinstance(self.sites, Joints):
+            shared = {"scale": max(target.scale for target in targets), "floor": None, "cap": None}
+            return [target.model_copy(update=shared) for target in targets]
+        return targets
+
+    def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
+        if self._own is None:
+            return build_tensor_trunk(self, Body(), rows, targets, options, 64, 3)
+        module = self._module()
+        with _blaming_the_module():
+            example = torch.from_numpy(self.read(rows[:2])[0].values)
+            body = FrozenBody(module, example) if self._own.trained else Body(module)
+            return build_tensor_trunk(self, body, rows, targets, options, 32, 2)
+
+    def recipe(self, rows: int) -> Recipe:
+        batch = min(rows, 128, max(16, self.rows_at_once))
+        most = 1_000 if self._own is not None and self._own.trained else 10_000
+        return Recipe(batch, int(np.clip(30 * rows / batch, 1_000, most)), 4e-3, 2e-3)
+
+    def _module(self) -> nn.Module:
+        """A copy, so that the caller's own is left as it was."""
+        module = self._own.module if self._own else nn.Identity()
+        if isinstance(module, torch.jit.ScriptModule):
+            raise DemurError("a TorchScript module cannot be exported; give the torch.nn.Module")
+        # Weight normalisation leaves computed tensors on a layer, which deepcopy refuses.
+        computed = [
+            v for own in module.modules() for v in vars(own).values() if isinstance(v, Tensor)
+        ]
+        return copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).cpu().float()
+
+    def _error_scales(self, inputs: np.ndarray, truth: Floats, options: FitOptions) -> list[Target]:
+        """A power of two near the usual error: dividing by it and multiplying back is exact."""
+        if options.transform not in ("auto", "none") or METHODS[options.method].dropout:
+            raise DemurError("wrap keeps the predictions, so it takes no transform and no dropout")
+        module = self._module().eval()
+        with _blaming_the_module(), torch.no_grad():
+            parts = torch.split(torch.from_numpy(inputs), self.rows_at_once)
+            predicted = torch.cat([module(part.clone()) for part in parts]).numpy()
+        if predicted.size != truth.size:
+            raise DemurError(
+                f"the module gives {list(predicted.shape[1:])} for an input, and a target is "
+                f"{list(self._shapes[1])}"
+            )
+        errors = np.abs(predicted.reshape(truth.shape) - truth).reshape(-1, truth.shape[-1])
+        usual = np.ma.masked_invalid(errors).mean(axis=0).filled(0)
+        if not usual.all():
+            raise DemurError(
+                "the module makes no errors here; give rows that it was not trained on"
+            )
+        usual = np.full_like(usual, usual.max()) if isinstance(self.sites, Joints) else usual
+        return [
+            Target(name=name, center=0, scale=2 ** round(math.log2(2 * error)))
+            for name, error in zip(self.target_names, usual, strict=True)
+        ]
+
+    def _pair(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        item = self._dataset[row]
+        try:
+            inputs, targets = item if isinstance(item, tuple | list) else ()
+            return np.atleast_1d(as_array(inputs)), as_array(targets)
+        except (ValueError, TypeError) as error:
+            raise DemurError(
+                f"item {row} of the dataset is not an (input, target) pair of numbers"
+            ) from error
+
+
+def build_tensor_trunk(
+    examples: Examples,
+    body: Body,
+    rows: Indices,
+    targets: Sequence[Target],
+    options: FitOptions,
+    width: int,
+    depth: int,
+) -> Built:
+    sites, masks = examples.sites, options.masks or 1
+    sample = examples.read(rows[: min(SAMPLE_ROWS, 4 * examples.rows_at_once)])[0].values
+    neck = NeckSize(
+        options.members or 1, options.width or width, options.dropout_rate, masks, depth
+    )
+    unit = torch.tensor([target.scale for target in targets], dtype=torch.float32)
+    trunk = TensorTrunk(body, torch.from_numpy(sample), neck, sites.shape if sites else (), unit)
+    if sites is not None and not trunk.dense and sites.count > MOST_FEATURES:
+        raise DemurError(
+            "for a map of targets, the module must give [batch, features, height, width]"
+        )
+    in_head = max(neck.width, trunk.width * (sites.count if sites else 1)) * neck.members * masks
+    return Built(trunk, neck.members, trunk.width, 4 * max(in_head, 16 * sample[0].size))
+
+
+def _layout(shape: tuple[int, ...]) -> tuple[Sites | None, int]:
+    """The sites and the number of targets that a target of this shape stands for."""
+    shape = tuple(size for size in shape if size != 1)
+    if len(shape) < 2 and math.prod(shape) <= MOST_TARGETS:
+        return None, math.prod(shape)
+    if len(shape) == 2 and shape[1] in (2, 3) and shape[0] <= MOST_JOINTS:
+        return Joints(names=tuple(f"joint_{at}" for at in range(shape[0]))), shape[1]
+    if len(shape) == 2:
+        return Pixels(height=shape[0], width=shape[1]), 1
+    raise DemurError(
+        f"a target of shape {list(shape)} is none of: up to {MOST_TARGETS} numbers, "
+        "[joints, 2 or 3], or [height, width]"
+    )
+
+
+@contextlib.contextmanager
+def _blaming_the_module() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, AttributeError, IndexError) as error:
+        why = " ".join(str(error).split())[:300]
+        raise DemurError(
+            f"the module must take a float32 batch and give one tensor: {why}"
+        ) from error
