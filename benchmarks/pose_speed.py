@@ -17,7 +17,7 @@ from demur.training.data.splitting import FIT, TUNE
 from demur.training.fit.assembly import Run
 from demur.training.fit.driver import ExampleFit
 from demur.training.options import FitOptions
-from demur.training.tasks.keypoints import Keypoints
+from demur.training.tasks.keypoints import KeypointTask
 
 WARM_UP_STEPS, TIMED_STEPS, BATCH = 4, 16, 32
 
@@ -29,7 +29,9 @@ class Timed(Exception):
 def training_rate(name: str, folder: Path) -> float:
     """Images a second on both cores, with decoding and augmentation."""
     options, times = FitOptions(batch_size=BATCH, epochs=1_000, **MODELS[name]), []
-    people = Keypoints(read_people(RESULTS / "pose-methods/val.coco.json", folder), options, print)
+    people = KeypointTask(
+        read_people(RESULTS / "pose-methods/val.coco.json", folder), options, print
+    )
 
     def after_a_step(done: float) -> None:
         times.append(time.perf_counter())

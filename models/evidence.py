@@ -9,7 +9,7 @@ from demur.models.heads import Shape, mean_variance
 from demur.models.losses import student_nll, whiten
 
 # Epistemic standard deviation, in typical errors, per unit of novelty score above 1.
-DOUBT_PER_NOVELTY = 3.0
+EPISTEMIC_PER_NOVELTY = 3.0
 FLOOR_SHARES = [10 ** (-step / 8) for step in range(33)]
 FLOOR_DOF = 4.0
 
@@ -40,7 +40,7 @@ class Evidence(nn.Module):
         """
         count = counted.sum((0, 1)).clamp(min=1)
         typical = (errors.square() * counted).sum((0, 1)) / count
-        self.doubt.copy_(DOUBT_PER_NOVELTY**2 * typical.mean(-1))
+        self.doubt.copy_(EPISTEMIC_PER_NOVELTY**2 * typical.mean(-1))
 
         def misfit(share: float) -> Tensor:
             width = (noise.diagonal(0, -2, -1) + share * typical).sqrt()[..., None, None]

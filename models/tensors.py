@@ -132,7 +132,7 @@ class TensorTrunk(Trunk):
         anchor = seen.prediction.reshape(1, *values.shape[1:-1], -1) / self.unit
         return Features(values, pooled, anchor)
 
-    def borrowed(self) -> list[nn.Parameter]:
+    def pretrained_weights(self) -> list[nn.Parameter]:
         return [weight for weight in self.body.parameters() if weight.requires_grad]
 
     def _flat(self, features: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ class Trunk(nn.Module):
             return contextlib.nullcontext()
         return torch.autocast(inputs.device.type, self.half_precision)
 
-    def borrowed(self) -> list[nn.Parameter]:
+    def pretrained_weights(self) -> list[nn.Parameter]:
         """The weights of a pretrained backbone or of a user's module."""
         return []
 

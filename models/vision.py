@@ -129,7 +129,7 @@ class ImageTrunk(Trunk):
         by_mask = self.backbone.passes, -1
         return self.read(torch.unflatten(maps.float().flatten(2), 0, by_mask), pooled)
 
-    def borrowed(self) -> list[nn.Parameter]:
+    def pretrained_weights(self) -> list[nn.Parameter]:
         return list(self.backbone.stages.parameters())
 
     def read(self, cells: Tensor, pooled: Tensor) -> Features:

@@ -1,4 +1,4 @@
-"""The FastAPI application. Its routes only hand predict requests to `Served.predict`."""
+"""The FastAPI application. Its routes only hand predict requests to `Batcher.predict`."""
 
 import asyncio
 import time
@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 import demur
 from demur.errors import quoted
 from demur.inputs.image import BOX_NAMES
-from demur.service.batcher import Served
+from demur.service.batcher import Batcher
 from demur.service.bodies import guarded
 from demur.service.jobs import FAILED, Codec, Headers, Refusal, Reply
 from demur.service.limits import most_instances
@@ -111,7 +111,7 @@ def _with_request_ids(app: ASGIApp, requests: RequestLog) -> ASGIApp:
 
 
 def _add_predict_routes(app: FastAPI, registry: Registry) -> None:
-    def find(request: Request) -> Served:
+    def find(request: Request) -> Batcher:
         try:
             return registry.find(**{"name": None} | request.path_params)
         except Refusal as refusal:
@@ -211,7 +211,7 @@ def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
         return RedirectResponse("docs")
 
 
-async def _predict(request: Request, served: Served, codec: Codec) -> Response:
+async def _predict(request: Request, served: Batcher, codec: Codec) -> Response:
     """Ignores Content-Type, since plain `curl -d` and Triton's client do not send a true one."""
     try:
         return _response(await _reply_to(request, served, codec))
@@ -219,7 +219,7 @@ async def _predict(request: Request, served: Served, codec: Codec) -> Response:
         raise Refusal(503, SHUTTING_DOWN) from None
 
 
-async def _reply_to(request: Request, served: Served, codec: Codec) -> Reply:
+async def _reply_to(request: Request, served: Batcher, codec: Codec) -> Reply:
     headers, caller = dict(request.scope["headers"]), AsgiCaller()
     try:
         for name in request.query_params:
@@ -242,7 +242,7 @@ async def _reply_to(request: Request, served: Served, codec: Codec) -> Reply:
     return caller.replied.result()
 
 
-async def _receive(request: Request, served: Served, headers: Headers) -> bytes:
+async def _receive(request: Request, served: Batcher, headers: Headers) -> bytes:
     """The body, unless a limit is passed before it starts or while it arrives."""
     body, stream = bytearray(), request.stream()
     declared = int(headers.get(b"content-length", 0))

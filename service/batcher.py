@@ -20,11 +20,11 @@ from demur.service.limits import most_instances, too_large
 from demur.service.metrics import ModelMetrics
 from demur.service.protocols.instances import instances_codec
 from demur.service.protocols.open_inference import InferenceCodec
-from demur.service.reviews.capture import Intake
+from demur.service.reviews.capture import Capture
 from demur.service.settings import Settings
 
 if TYPE_CHECKING:
-    from demur.service.reviews.writer import Desk
+    from demur.service.reviews.writer import ReviewWriter
 
 # Work up to this long runs on the event loop, where it costs no hand-over between threads.
 INLINE_SECONDS = 0.001
@@ -38,13 +38,13 @@ REQUEST_BYTES = 2 << 10
 WARM_UP_ROWS = 128
 
 
-class Served:
+class Batcher:
     def __init__(
-        self, model: Model, settings: Settings, access: Access, desk: "Desk | None" = None
+        self, model: Model, settings: Settings, access: Access, desk: "ReviewWriter | None" = None
     ) -> None:
         self.model, self.metrics, self.works = model, ModelMetrics(model), True
         self._access, self._desk = access, desk
-        self._intake = None if desk is None else Intake(model, settings.audit_share)
+        self._intake = None if desk is None else Capture(model, settings.audit_share)
         self.instances, self.inference = (
             instances_codec(model),
             InferenceCodec(model, desk is not None),

@@ -16,7 +16,7 @@ from demur.model import Model
 from demur.runtime.threads import in_parallel
 from demur.service.jobs import FAILED, Decoded, Job, Refusal, Results
 from demur.service.logs import REQUEST_ID, log, with_fields
-from demur.service.reviews.capture import Intake
+from demur.service.reviews.capture import Capture
 
 
 class Tally(msgspec.Struct, gc=False):
@@ -55,7 +55,7 @@ def decode(model: Model, job: Job) -> None:
         _fail(model, job)
 
 
-def answer(model: Model, intake: Intake | None, jobs: Sequence[Job]) -> Tally:
+def answer(model: Model, capture: Capture | None, jobs: Sequence[Job]) -> Tally:
     """Gives every job its reply."""
     tally = Tally(time.perf_counter())
     waiting = [job for job in jobs if job.request is None]
@@ -66,27 +66,27 @@ def answer(model: Model, intake: Intake | None, jobs: Sequence[Job]) -> Tally:
             decode(model, job)
     ready = [(job, job.request) for job in jobs if job.request is not None]
     if ready:
-        _answer_or_isolate(model, intake, ready, tally)
+        _answer_or_isolate(model, capture, ready, tally)
     tally.ended = time.perf_counter()
     return tally
 
 
 def _answer_or_isolate(
-    model: Model, intake: Intake | None, ready: list[tuple[Job, Decoded]], tally: Tally
+    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], tally: Tally
 ) -> None:
     try:
-        _answer(model, intake, ready, tally)
+        _answer(model, capture, ready, tally)
     except Exception:
         if len(ready) == 1:
             _fail(model, ready[0][0])
             tally.works = _still_works(model)
         else:
             for pair in ready:
-                _answer_or_isolate(model, intake, [pair], tally)
+                _answer_or_isolate(model, capture, [pair], tally)
 
 
 def _answer(
-    model: Model, intake: Intake | None, ready: list[tuple[Job, Decoded]], tally: Tally
+    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], tally: Tally
 ) -> None:
     rows = _gather([request for _, request in ready], len(model.columns))
     before = time.perf_counter()
@@ -98,7 +98,7 @@ def _answer(
         predictions.details,
     )
     start, answered, dry_run, counted, spans = 0, 0, 0, [], []
-    audits = b"" if intake is None else intake.audits(len(decisions))
+    audits = b"" if capture is None else capture.audits(len(decisions))
     for job, request in ready:
         first, start = start, start + request.rows
         if details and not _defers_invalid(request):
@@ -116,8 +116,8 @@ def _answer(
         else:
             counted.append(codes)
             spans.append((first, start))
-            if intake is not None:
-                intake.take(job, request, result, at, codes, audits[first:start])
+            if capture is not None:
+                capture.take(job, request, result, at, codes, audits[first:start])
         job.reply = job.codec.encode(request, result, at, at + request.rows)
     novelty = predictions.novelty
     tally.novelty += [novelty] if len(spans) == len(ready) else [novelty[a:b] for a, b in spans]

@@ -16,7 +16,7 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
-from demur.service.batcher import SMALL_UPLOAD_BYTES, Served
+from demur.service.batcher import SMALL_UPLOAD_BYTES, Batcher
 from demur.service.jobs import Codec, Refusal, Reply
 from demur.service.logs import REQUEST_ID
 from demur.service.registry import Registry
@@ -33,8 +33,8 @@ class Exchange(msgspec.Struct):
     it and waits for it at shutdown.
     """
 
-    lane: "FastLane"
-    route: tuple[Served, Codec]
+    lane: "HttpProtocol"
+    route: tuple[Batcher, Codec]
     fields: dict[bytes, bytes]
     chunks: list[bytes]
     request_id: bytes
@@ -57,7 +57,7 @@ class Exchange(msgspec.Struct):
             self.lane.requests.note(self.request_id, route, reply.status, self.started)
 
 
-class FastLane(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
     def __init__(self, registry: Registry, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._registry, self._routes, self.requests = registry, registry.routes, registry.requests

@@ -12,14 +12,14 @@ from demur.io.files import PathLike, files_in, model_files
 from demur.manifest import Manifest
 from demur.model import load
 from demur.service.auth import Access
-from demur.service.batcher import Served
+from demur.service.batcher import Batcher
 from demur.service.jobs import Codec, Refusal
 from demur.service.logs import RequestLog, log, with_fields
 from demur.service.metrics import Metrics
 from demur.service.settings import Settings
 
 if TYPE_CHECKING:
-    from demur.service.reviews.writer import Desk
+    from demur.service.reviews.writer import ReviewWriter
 
 POLL_SECONDS = 0.5
 Stamp = tuple[int, ...] | None
@@ -27,13 +27,17 @@ Stamp = tuple[int, ...] | None
 
 class Registry:
     def __init__(
-        self, paths: Sequence[PathLike], settings: Settings, access: Access, desk: "Desk | None"
+        self,
+        paths: Sequence[PathLike],
+        settings: Settings,
+        access: Access,
+        desk: "ReviewWriter | None",
     ) -> None:
         self.settings, self.access, self.desk = settings, access, desk
         self.metrics, self.requests = Metrics(), RequestLog(settings.access_log)
         self.draining = False
-        self.models: dict[str, Served] = {}
-        self.routes: dict[bytes, tuple[Served, Codec]] = {}
+        self.models: dict[str, Batcher] = {}
+        self.routes: dict[bytes, tuple[Batcher, Codec]] = {}
         """The usual spelling of each predict URL."""
         self._paths, files = paths, model_files(paths)
         self._files: dict[str, Path] = {}
@@ -46,7 +50,7 @@ class Registry:
                 raise DemurError(f"two model files are named {quoted(path.stem)}; rename one")
             self._install(path, self._prepare(path))
 
-    def find(self, name: str | None, version: str | None = None) -> Served:
+    def find(self, name: str | None, version: str | None = None) -> Batcher:
         """With no name, the only model."""
         if (name := self.default if name is None else name) is None:
             served = listed(self.models)
@@ -87,7 +91,7 @@ class Registry:
             self.metrics.refused_files.discard(path)
             self._install(path, served)
 
-    def _prepare(self, path: Path) -> Served:
+    def _prepare(self, path: Path) -> Batcher:
         """Loads, checks and warms a model, and changes nothing."""
         if not path.stem.isprintable():
             raise DemurError(f"{quoted(path.stem)} cannot be a name in a URL; rename the file")
@@ -99,9 +103,9 @@ class Registry:
                 "its inputs or targets differ from the served model's, so today's requests would "
                 "fail or change their meaning; give it a new name, or restart"
             )
-        return Served(model, self.settings, self.access, self.desk)
+        return Batcher(model, self.settings, self.access, self.desk)
 
-    def _install(self, path: Path, served: Served) -> None:
+    def _install(self, path: Path, served: Batcher) -> None:
         """Requests that the old model has taken stay with it."""
         model, name = served.model, served.model.name
         served.metrics = self.metrics.of(model)

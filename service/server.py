@@ -17,7 +17,7 @@ from demur.errors import DemurError
 from demur.io.files import PathLike
 from demur.service.app import create_app
 from demur.service.auth import Access
-from demur.service.http_protocol import FastLane
+from demur.service.http_protocol import HttpProtocol
 from demur.service.logs import log, start_logging
 from demur.service.registry import Registry
 from demur.service.settings import Settings
@@ -96,14 +96,14 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
     with contextlib.ExitStack() as stack:
         desk = None
         if settings.reviews is not None:
-            from demur.service.reviews.writer import Desk
+            from demur.service.reviews.writer import ReviewWriter
 
-            desk = stack.enter_context(contextlib.closing(Desk(settings)))
+            desk = stack.enter_context(contextlib.closing(ReviewWriter(settings)))
         registry = Registry(paths, settings, access, desk)
         listener = stack.enter_context(_listen(settings))
         config = uvicorn.Config(
             create_app(registry),
-            http=cast(Any, functools.partial(FastLane, registry)),
+            http=cast(Any, functools.partial(HttpProtocol, registry)),
             ws="none",
             lifespan="off",
             log_config=None,

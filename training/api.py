@@ -30,9 +30,9 @@ from demur.training.fit.assembly import Fitted, Run
 from demur.training.fit.driver import ExampleFit
 from demur.training.model_file import with_manifest
 from demur.training.options import DEFAULT_LEVEL, FitOptions, PolicyOptions
-from demur.training.tasks.base import Examples
+from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_training
-from demur.training.tasks.module import OwnModule
+from demur.training.tasks.module import UserModule
 from demur.training.tasks.table import fit_table
 
 # A table's operators are small, so more threads than this only wait for each other.
@@ -53,7 +53,7 @@ def train(
     Dataset of (input, target) pairs. A copy of `trunk` turns a Dataset's inputs into features.
     The options are those of `demur train`, with underscores; `--lambda` is `lambda_`.
     """
-    return _train(data, out, None if trunk is None else OwnModule(trunk, False), quiet, options)
+    return _train(data, out, None if trunk is None else UserModule(trunk, False), quiet, options)
 
 
 def wrap(
@@ -68,11 +68,11 @@ def wrap(
 
     `data` is a Dataset of (input, target) pairs that the module was not trained on.
     """
-    return _train(data, out, OwnModule(module, True), quiet, options)
+    return _train(data, out, UserModule(module, True), quiet, options)
 
 
 def _train(
-    data: Any, out: PathLike | None, own: OwnModule | None, quiet: bool, options: dict[str, Any]
+    data: Any, out: PathLike | None, own: UserModule | None, quiet: bool, options: dict[str, Any]
 ) -> Model:
     asked, fitting, policy, reading = sort_options(
         options, ColumnOptions, FitOptions, PolicyOptions, ReadOptions
@@ -94,11 +94,11 @@ def _train(
     roles, unit = np.full(len(free), splitting.FIT, np.uint8), np.arange(len(free)) + len(free)
     roles[free], unit[free] = partition.roles, splitting.units(len(partition.roles), groups)
 
-    threads = cpu_limit() if isinstance(labelled, Examples) else MOST_TABLE_THREADS
-    with distributed.joined():
+    threads = cpu_limit() if isinstance(labelled, Task) else MOST_TABLE_THREADS
+    with distributed.process_group():
         with _repeatable(fitting.seed, threads), progress_bar("Training", quiet) as advance:
             run = Run(out, (fitting, roles.tobytes()), lambda t: notice(t, quiet), advance)
-            if isinstance(labelled, Examples):
+            if isinstance(labelled, Task):
                 fitted = ExampleFit(labelled, roles, fitting, run).run()
             else:
                 fitted = fit_table(labelled, roles, unit, fitting, rng, run)
@@ -113,12 +113,12 @@ def _train(
                 else None
             )
         if graph is None:
-            return Model(distributed.from_first(b""), "model" if out is None else Path(out).stem)
+            return Model(distributed.broadcast(b""), "model" if out is None else Path(out).stem)
         split, folds = graph.manifest.training.split, np.zeros_like(roles)
         folds[free] = partition.folds
         partition = splitting.Partition(roles, folds)
         model = calibrate_and_save(graph, labelled, partition, split, policy, out, run.finish)
-        distributed.from_first(model.graph.runner.content)
+        distributed.broadcast(model.graph.runner.content)
         return model
 
 

@@ -13,7 +13,7 @@ from demur.service.protocols.json import check_containers
 from demur.service.registry import Registry
 from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, brief
-from demur.service.reviews.writer import DOWN, Desk
+from demur.service.reviews.writer import DOWN, ReviewWriter
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_LABELS, MOST_DECISIONS = 10_000, 1_000
@@ -43,7 +43,7 @@ class Labels(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-def router(registry: Registry, desk: Desk) -> APIRouter:
+def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
     access, store = registry.access, desk.store
     routes = APIRouter(prefix="/v1/reviews", tags=["reviews"])
     routes.dependencies.append(guarded(access.to_see_cases))

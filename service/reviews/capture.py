@@ -16,7 +16,7 @@ IDEMPOTENCY_KEY = b"idempotency-key"
 _encode = msgspec.json.Encoder().encode
 
 
-class Intake:
+class Capture:
     def __init__(self, model: Model, audit_share: float) -> None:
         self._model, self._share = model, audit_share
         self._rng, self._bits = np.random.default_rng(), random.Random().getrandbits

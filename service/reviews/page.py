@@ -14,7 +14,7 @@ from demur.service.jobs import Refusal
 from demur.service.registry import Registry
 from demur.service.reviews import decisions, views
 from demur.service.reviews.cases import Case
-from demur.service.reviews.writer import DOWN, Desk
+from demur.service.reviews.writer import DOWN, ReviewWriter
 from demur.text import pages
 
 COOKIE, COOKIE_SECONDS = "demur_reviewer", 12 * 3_600
@@ -28,7 +28,7 @@ HEADERS = {
 }
 
 
-def router(registry: Registry, desk: Desk) -> APIRouter:
+def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
     access, store = registry.access, desk.store
     routes = APIRouter(prefix="/review", include_in_schema=False)
     routes.dependencies.append(guarded(access.to_see_cases))

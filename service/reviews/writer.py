@@ -34,7 +34,7 @@ class Waiting(NamedTuple):
     size: int
 
 
-class Desk:
+class ReviewWriter:
     def __init__(self, settings: Settings) -> None:
         if settings.audit_share and settings.retention_days <= settings.audit_due_days:
             raise DemurError(

@@ -15,7 +15,7 @@ from demur import DemurError
 from demur.io.tables.options import ReadOptions
 from demur.training.data.column_types import ColumnOptions
 from demur.training.data.labelled import read_for_training
-from demur.training.data.loader import Loaded
+from demur.training.data.loader import LoadedTable
 
 HEADER = ["day", "town", "size", "price"]
 ROWS = [
@@ -51,7 +51,7 @@ def german(value):
 def read(data, notices=None, columns=None, **options):
     asked = ColumnOptions(**{"target": "price"} | (columns or {}))
     say = print if notices is None else notices.append
-    return read_for_training(Loaded(data, ReadOptions(**options), say), [], asked)
+    return read_for_training(LoadedTable(data, ReadOptions(**options), say), [], asked)
 
 
 def saved(tmp_path, content, name="table.csv"):

@@ -10,7 +10,7 @@ import time
 import demur
 from demur.local_server import local_server
 from demur.service.auth import Access
-from demur.service.batcher import Served
+from demur.service.batcher import Batcher
 from demur.service.settings import Settings
 from tests.helpers import ORDINARY, call, metric
 from tests.service.raw import Wire, body, request, rows_in, wait_until
@@ -112,7 +112,7 @@ class Recorder(list):
 
 def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
     served, replies = (
-        Served(demur.load(folder / "braking.onnx", "cpu"), Settings(), Access(Settings())),
+        Batcher(demur.load(folder / "braking.onnx", "cpu"), Settings(), Access(Settings())),
         Recorder(),
     )
 
@@ -127,7 +127,7 @@ def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
 def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
     model = demur.load(folder / "braking.onnx", "cpu")
     served, replies, answer = (
-        Served(model, Settings(), Access(Settings())),
+        Batcher(model, Settings(), Access(Settings())),
         Recorder(),
         model.answer,
     )

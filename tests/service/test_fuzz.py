@@ -19,7 +19,7 @@ from demur.service.jobs import Job
 from demur.service.protocols.instances import instances_codec
 from demur.service.protocols.open_inference import JSON_LENGTH, InferenceCodec
 from demur.service.protocols.tensors import DTYPES, pack_string
-from demur.service.reviews.capture import Intake
+from demur.service.reviews.capture import Capture
 from tests.figures import saved, scene
 from tests.helpers import ORDINARY, with_reviews
 
@@ -56,7 +56,7 @@ EXIF[0x0112] = 6
 
 def answered(model, codec, body, headers=None):
     job = Job(codec, headers or {}, body, None, 0)
-    batches.answer(model, Intake(model, 1), [job])
+    batches.answer(model, Capture(model, 1), [job])
     assert job.reply.status < 500
     msgspec.json.encode(job.cases)
     return job.reply

@@ -9,7 +9,7 @@ from scipy import stats
 from demur.arrays import Flags, Floats
 from demur.training.calibration.conformal import TIE_MARGIN
 
-DOUBT = 0.05
+SIGNIFICANCE = 0.05
 """The chance that a certificate is false."""
 CANDIDATES = 100
 
@@ -24,14 +24,14 @@ class Attempt(NamedTuple):
 
 def rows_for_risk(risk: float) -> int:
     """Accepted rows that it takes, even with no miss."""
-    return math.ceil(math.log(DOUBT) / math.log1p(-risk))
+    return math.ceil(math.log(SIGNIFICANCE) / math.log1p(-risk))
 
 
 def risk_bound(missed: int, accepted: int) -> float:
     """The Clopper-Pearson upper bound."""
     if missed == accepted:
         return 1.0
-    return float(stats.beta.ppf(1 - DOUBT, missed + 1, accepted - missed))
+    return float(stats.beta.ppf(1 - SIGNIFICANCE, missed + 1, accepted - missed))
 
 
 def certify(
@@ -55,7 +55,7 @@ def certify(
     chances = inside @ np.where(usable, tune_chances, 0) / inside.sum(axis=1)
     # Start where a pass is most likely: the misses to spare, in standard deviations. The model
     # may be too hopeful, so even a chance of zero is given some spread.
-    allowed = expected * risk + stats.norm.ppf(DOUBT) * np.sqrt(expected * risk * (1 - risk))
+    allowed = expected * risk + stats.norm.ppf(SIGNIFICANCE) * np.sqrt(expected * risk * (1 - risk))
     margin = (allowed - expected * chances) / np.sqrt(expected * (chances + risk / 4) + 1e-9)
     # Counting the trials under a threshold uses no label, so hopeless ones can be passed over.
     enough = np.searchsorted(np.sort(scores), thresholds, side="right") >= rows_for_risk(risk)
@@ -65,7 +65,7 @@ def certify(
     for threshold in thresholds[start:]:
         accepted = scores <= threshold
         count, misses = int(accepted.sum()), int((missed & accepted).sum())
-        passed = count > 0 and stats.binom.cdf(misses, count, risk) <= DOUBT
+        passed = count > 0 and stats.binom.cdf(misses, count, risk) <= SIGNIFICANCE
         if attempt is None or passed:
             attempt = Attempt(bool(passed), float(threshold), count, misses)
         if not passed:

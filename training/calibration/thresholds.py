@@ -8,7 +8,7 @@ from scipy import stats
 
 from demur.arrays import Codes, Floats
 from demur.manifest import Policy, Target
-from demur.outputs.postprocess import Finisher, Outputs
+from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.policy import Decider
 from demur.training.calibration.certificate import Attempt, certify, risk_bound, rows_for_risk
 from demur.training.calibration.conformal import TIE_MARGIN, Calibrated
@@ -49,7 +49,7 @@ def fit_policy(
     policy = Policy(
         kind="tolerance", max_novelty=MAX_NOVELTY, tolerance=tolerance, risk=risk, weights=weights
     )
-    decider, estimate = Decider(policy), Finisher(targets, final).estimate(outputs)
+    decider, estimate = Decider(policy), Postprocessor(targets, final).estimate(outputs)
     by_target, dof = decider.scores(estimate), np.array(tuned.dof)
     scores = np.where(estimate.novelty > MAX_NOVELTY, np.inf, by_target.max(axis=1))
     excess = decider.excess(estimate.prediction, truth, outputs.sites, outputs.windows)
@@ -77,7 +77,7 @@ def _by_budget(
     targets: Sequence[Target], outputs: Outputs, calibrated: Calibrated, budget: float
 ) -> Policy:
     max_novelty = max(MAX_NOVELTY, 1 - max(budget / 2, 1e-6))
-    estimate = Finisher(targets, calibrated.final).estimate(outputs)
+    estimate = Postprocessor(targets, calibrated.final).estimate(outputs)
     policy = Policy(kind="budget", max_novelty=max_novelty, review_budget=budget)
     scores, novel = Decider(policy).scores(estimate).max(axis=1), estimate.novelty > max_novelty
     ordinary = np.sort(scores if novel.all() else scores[~novel])[::-1]

@@ -17,7 +17,7 @@ COVERED_SHARE, EMPTIED_SHARE = 0.3, 0.04
 COLLAGE_IMAGES, CLEAR, COLLAGE_GRID = 6, 0.3, 24
 
 
-def recoloured(images: Tensor, rng: np.random.Generator) -> Tensor:
+def colour_jitter(images: Tensor, rng: np.random.Generator) -> Tensor:
     def draw(spread: float, channels: int = 1) -> Tensor:
         return torch.from_numpy(rng.normal(0, spread, (len(images), 1, 1, channels))).float()
 
@@ -28,7 +28,7 @@ def recoloured(images: Tensor, rng: np.random.Generator) -> Tensor:
     return torch.addcmul(draw(12), torch.lerp(grey, images, saturation), gain).clamp_(0, 255)
 
 
-def moved(
+def random_affine(
     images: Tensor,
     joints: Floats,
     side: int,
@@ -56,7 +56,7 @@ def moved(
     return sampled.permute(0, 2, 3, 1).contiguous(), joints
 
 
-def cover_parts(images: Tensor, strength: float, rng: np.random.Generator) -> None:
+def random_erase(images: Tensor, strength: float, rng: np.random.Generator) -> None:
     """A hidden joint keeps its label, so the model learns what hiding does to its error."""
     for image in images:
         if rng.random() < COVERED_SHARE * strength:
@@ -65,7 +65,7 @@ def cover_parts(images: Tensor, strength: float, rng: np.random.Generator) -> No
             image[top : top + height, left : left + width] = torch.tensor(rng.uniform(0, 255, 3))
 
 
-def empty_some(
+def erase_people(
     images: Tensor, joints: Floats, limbs: Sequence[tuple[int, int]], rng: np.random.Generator
 ) -> Floats:
     """Paints a few people out with scenery, and returns the joints with theirs at random.

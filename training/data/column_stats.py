@@ -55,7 +55,7 @@ def normal_ranks(targets: Floats, fit: Flags) -> Floats:
     return np.asarray(stats.norm.ppf(ranks / (np.isfinite(ranks).sum(axis=0) + 1)))
 
 
-def hide_own_targets(
+def encode_out_of_fold(
     inputs: Singles, encoder: Encoder, values: Floats, target_ranks: Floats, fold: Indices
 ) -> None:
     """Recomputes the fitted rows' category effects out of fold, or each would leak its target."""

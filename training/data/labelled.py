@@ -18,7 +18,7 @@ from demur.outputs.units import Units
 from demur.text import summary
 from demur.training.data import column_types
 from demur.training.data.fingerprints import table_hashes
-from demur.training.data.loader import Loaded, unbiased
+from demur.training.data.loader import LoadedTable, unbiased
 from demur.training.data.splitting import Groups
 
 INPUTS_SHOWN = 12
@@ -65,7 +65,7 @@ class Labelled:
 
 
 def read_for_training(
-    loaded: Loaded, more: Sequence[Loaded], asked: column_types.ColumnOptions
+    loaded: LoadedTable, more: Sequence[LoadedTable], asked: column_types.ColumnOptions
 ) -> Labelled:
     options, say = loaded.options, loaded.say
     table, frame, markers = loaded.table, loaded.batch.frame, options.markers
@@ -133,7 +133,7 @@ def read_for_training(
     )
 
 
-def read_for_model(loaded: Loaded, manifest: Manifest) -> Labelled:
+def read_for_model(loaded: LoadedTable, manifest: Manifest) -> Labelled:
     targets = [target.column for target in manifest.targets]
     values, _ = loaded.read([*targets, *manifest.columns])
     keep = loaded.labelled_rows(values[:, : len(targets)])
@@ -150,7 +150,7 @@ def read_for_model(loaded: Loaded, manifest: Manifest) -> Labelled:
 
 
 def column_roles(
-    loaded: Loaded, asked: column_types.ColumnOptions, never_target: str = ""
+    loaded: LoadedTable, asked: column_types.ColumnOptions, never_target: str = ""
 ) -> list[list[str]]:
     """The columns that are targets, ignored, categorical, numeric and split by."""
     table = loaded.table

@@ -23,7 +23,7 @@ Say = Callable[[str], None]
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 
-class Loaded:
+class LoadedTable:
     """A whole table in memory, read strictly: any unreadable cell is an error."""
 
     def __init__(self, data: Any, options: ReadOptions, say: Say) -> None:

@@ -9,7 +9,7 @@ from scipy import special, stats
 from demur.arrays import Codes, Floats
 from demur.manifest import Calibration, Manifest, Policy
 from demur.outputs.answers import void_invalid
-from demur.outputs.postprocess import Finisher, Outputs
+from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.policy import Decider
 from demur.training.calibration.conformal import (
     ellipse_radii,
@@ -37,8 +37,8 @@ def judge(
     manifest: Manifest, calibration: Calibration, policy: Policy, outputs: Outputs, truth: Floats
 ) -> pl.DataFrame:
     """A line for each row, site and target. `row` counts from 0, and `truth` is NaN if unknown."""
-    finisher, decider = Finisher(manifest.targets, calibration), Decider(policy)
-    units, estimate, windows = finisher.units, finisher.estimate(outputs), outputs.windows
+    postprocessor, decider = Postprocessor(manifest.targets, calibration), Decider(policy)
+    units, estimate, windows = postprocessor.units, postprocessor.estimate(outputs), outputs.windows
     codes, _ = decider.decide(estimate)
     void_invalid(outputs, estimate, codes)
     dof, spread, ones = np.array(calibration.dof), estimate.standard_uncertainty, np.ones(1)

@@ -81,7 +81,7 @@ def noise(network: Network, parameters: heads.Parameters) -> Tensor:
     return cast(Tensor, network.head.spreads(parameters).aleatoric)
 
 
-def surprise(
+def validation_nll(
     network: Network, parts: Sequence[heads.Parameters], errors: Tensor, counted: Tensor
 ) -> float:
     """The errors' mean likelihood as a positive number, where lower is better."""

@@ -38,7 +38,7 @@ class Checkpoint:
             self._say(f"Resuming from step {state['progress']['step']:,} of {self.path}.")
         elif others := glob.glob(f"{glob.escape(str(self._out))}.*.checkpoint"):
             self._say(f"Starting afresh: {others[0]} is from other data or options.")
-        return distributed.from_first(state)
+        return distributed.broadcast(state)
 
     @property
     def is_due(self) -> bool:

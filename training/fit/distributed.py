@@ -15,10 +15,10 @@ PATIENCE = datetime.timedelta(hours=6)
 
 
 def rank() -> int:
-    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
+    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
 
 
-def count() -> int:
+def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if distributed.is_torchelastic_launched() else 1
 
 
@@ -29,8 +29,8 @@ def device() -> torch.device:
 
 
 @contextlib.contextmanager
-def joined() -> Iterator[None]:
-    if count() == 1 or distributed.is_initialized():
+def process_group() -> Iterator[None]:
+    if world_size() == 1 or distributed.is_initialized():
         yield
         return
     if on_gpu := device().type == "cuda":
@@ -42,14 +42,14 @@ def joined() -> Iterator[None]:
         distributed.destroy_process_group()
 
 
-def share(rows: Any) -> Any:
+def shard(rows: Any) -> Any:
     """This process's part of a batch. With fewer rows than processes, some are repeated."""
-    return rows[rank() % len(rows) :: count()]
+    return rows[rank() % len(rows) :: world_size()]
 
 
-def agree(weights: Sequence[Tensor], done: float) -> float:
+def average_gradients(weights: Sequence[Tensor], done: float) -> float:
     """Averages the gradients in place, and the share done, since the clocks differ."""
-    if count() == 1:
+    if world_size() == 1:
         return done
     for weight in weights:
         if weight.grad is None:
@@ -57,15 +57,15 @@ def agree(weights: Sequence[Tensor], done: float) -> float:
     gradients: list[Any] = [weight.grad for weight in weights]
     flat = torch.cat([*(g.flatten() for g in gradients), gradients[0].new_tensor([done])])
     distributed.all_reduce(flat)
-    *parts, agreed = torch.split(flat / count(), [*(g.numel() for g in gradients), 1])
+    *parts, agreed = torch.split(flat / world_size(), [*(g.numel() for g in gradients), 1])
     for gradient, part in zip(gradients, parts, strict=True):
         gradient.copy_(part.view(gradient.shape))
     return float(agreed)
 
 
-def from_first(value: Value) -> Value:
+def broadcast(value: Value) -> Value:
     """The first process's value, in all of them."""
     box = [value]
-    if count() > 1:
+    if world_size() > 1:
         distributed.broadcast_object_list(box)
     return box[0]

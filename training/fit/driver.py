@@ -26,8 +26,8 @@ from demur.training.fit.loop import Batch, Fit, Schedule
 from demur.training.fit.novelty import fit_feature_novelty, fit_number_novelty
 from demur.training.fit.optimiser import half_precision
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Examples, row_hash
-from demur.training.tasks.images import DEFAULT_BACKBONE, Pictures
+from demur.training.tasks.base import Task, row_hash
+from demur.training.tasks.images import DEFAULT_BACKBONE, ImageTask
 
 CHECKS = 10
 # The stopping step is picked on this many batches, and the evidence measured on this many rows.
@@ -43,7 +43,7 @@ class ExampleFit:
     """The tune rows pick the stopping step, and show the errors that the fitted rows hide."""
 
     def __init__(
-        self, examples: Examples, roles: Codes, options: FitOptions, run: assembly.Run
+        self, examples: Task, roles: Codes, options: FitOptions, run: assembly.Run
     ) -> None:
         self._examples, self._options, self._run = examples, options, run
         rng, self._device = np.random.default_rng(options.seed), distributed.device()
@@ -65,7 +65,7 @@ class ExampleFit:
         batch, schedule = self._schedule()
         if schedule.steps > WORTH_A_TRIAL and self._may_not_export(network):
             export(network, probe)
-        if isinstance(examples, Pictures):
+        if isinstance(examples, ImageTask):
             network.trunk.half_precision = half_precision(self._device)
         precision = " in bfloat16" * (network.trunk.half_precision is not None)
         self._run.say(input_line(examples.input))
@@ -104,13 +104,13 @@ class ExampleFit:
     def _schedule(self) -> tuple[int, Schedule]:
         options, rows = self._options, len(self._fit_rows)
         recipe = self._examples.recipe(rows)
-        batch = min(rows, options.batch_size or recipe.batch * distributed.count())
+        batch = min(rows, options.batch_size or recipe.batch * distributed.world_size())
         steps = math.ceil(recipe.steps * recipe.batch / batch) * (LONGEST if options.minutes else 1)
         if options.epochs:
             steps = math.ceil(options.epochs * rows / batch)
-        borrowed_rate = options.learning_rate or recipe.borrowed_rate
+        pretrained_rate = options.learning_rate or recipe.pretrained_rate
         return batch, Schedule(
-            steps, options.seconds, recipe.rate, borrowed_rate, checks=CHECKS, slack=0.02
+            steps, options.seconds, recipe.rate, pretrained_rate, checks=CHECKS, slack=0.02
         )
 
     def _batches(self, size: int, first: int) -> Iterator[Batch]:
@@ -125,13 +125,13 @@ class ExampleFit:
 
         def load(planned: tuple[int, Indices]) -> Batch:
             rng = np.random.default_rng([seed, planned[0], distributed.rank(), 1])
-            inputs, truth = self._examples.varied(
-                distributed.share(planned[1]), rng, planned[0] // per_epoch
+            inputs, truth = self._examples.augmented(
+                distributed.shard(planned[1]), rng, planned[0] // per_epoch
             )
             return Batch(inputs.to(self._device), *self._standard(truth), self._every)
 
         # On a CPU the fit has the cores already, and a user's Dataset may not suit threads.
-        waits = self._device.type == "cuda" and isinstance(self._examples, Pictures)
+        waits = self._device.type == "cuda" and isinstance(self._examples, ImageTask)
         return ahead(load, plan()) if waits else map(load, plan())
 
     def _standard(self, truth: Floats, windows: Floats | None = None) -> tuple[Tensor, Tensor]:
@@ -162,7 +162,7 @@ class ExampleFit:
         if features[0].anchor is not None and features[0].leeway is None:
             # The predictions are fixed, so only the likelihood can tell the steps apart.
             parts = [network.read(own) for own in features]
-            return assembly.surprise(network, parts, errors, counted)
+            return assembly.validation_nll(network, parts, errors, counted)
         return float((errors * counted).sum() / counted.sum().clamp(min=1))
 
     def _measure(self, network: Network) -> None:

@@ -20,7 +20,7 @@ from demur.training.fit.optimiser import MemberMuon
 
 WARM_UP = 0.1
 AVERAGE_OVER = 100
-BORROWED_DECAY = 0.05
+PRETRAINED_DECAY = 0.05
 
 
 class Batch(NamedTuple):
@@ -37,7 +37,7 @@ class Schedule:
     steps: int
     seconds: float = math.inf
     rate: float = 6e-3
-    borrowed_rate: float = 1e-3
+    pretrained_rate: float = 1e-3
     """For a pretrained backbone or a user's own module."""
     weight_decay: float = 0.1
     checks: int = 25
@@ -62,14 +62,17 @@ class Fit:
         self._network, self._schedule, self.progress = network, schedule, Progress()
         self._weights: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         matrices = [m.weight for m in network.trunk.modules() if isinstance(m, MemberLinear)]
-        borrowed = [p for p in network.trunk.borrowed() if p.requires_grad]
-        taken = set(map(id, matrices + borrowed))
+        pretrained_weights = [p for p in network.trunk.pretrained_weights() if p.requires_grad]
+        taken = set(map(id, matrices + pretrained_weights))
         groups = [
             {"params": [p for p in self._weights if id(p) not in taken], "weight_decay": 0.0},
-            {"params": [p for p in borrowed if p.ndim > 1], "weight_decay": BORROWED_DECAY},
-            {"params": [p for p in borrowed if p.ndim <= 1], "weight_decay": 0.0},
+            {
+                "params": [p for p in pretrained_weights if p.ndim > 1],
+                "weight_decay": PRETRAINED_DECAY,
+            },
+            {"params": [p for p in pretrained_weights if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self._rates = schedule.rate, schedule.borrowed_rate, schedule.borrowed_rate
+        self._rates = schedule.rate, schedule.pretrained_rate, schedule.pretrained_rate
         self._muon = MemberMuon(matrices, schedule.weight_decay)
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
         self._average = copy.deepcopy(network).eval()
@@ -115,7 +118,7 @@ class Fit:
         for weight in self._weights:
             weight.grad = None
         torch.autograd.backward(self._network.loss(*batch))
-        done = distributed.agree(self._weights, due)
+        done = distributed.average_gradients(self._weights, due)
         for group, rate in zip(self._adam.param_groups, self._rates, strict=True):
             group["lr"] = rate * _one_cycle(done)
         if torch.nn.utils.clip_grad_norm_(self._weights, 1.0, foreach=True).isfinite():

@@ -104,7 +104,7 @@ class TableFit:
         count, size = len(self.inputs), self.size.batch
         while True:
             order = torch.randperm(count)[: count // size * size].to(self.device)
-            for rows in map(distributed.share, order.view(-1, size)):
+            for rows in map(distributed.shard, order.view(-1, size)):
                 yield Batch(self.inputs[rows], self.targets[rows], self._mask(rows))
 
     def _left_out(self, network: Network) -> tuple[Tensor, heads.Parameters, Tensor]:

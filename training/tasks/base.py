@@ -26,7 +26,7 @@ class Recipe(NamedTuple):
     batch: int
     steps: int
     rate: float
-    borrowed_rate: float
+    pretrained_rate: float
 
 
 class Built(NamedTuple):
@@ -36,7 +36,7 @@ class Built(NamedTuple):
     bytes_per_instance: int
 
 
-class Examples:
+class Task:
     """Rows are read when they are needed, so that they need not fit in memory."""
 
     label: str
@@ -60,7 +60,9 @@ class Examples:
         """The inputs as serving reads them, and the truth: [rows, any sites, targets]."""
         raise NotImplementedError
 
-    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
         """Augmented inputs and their truth. Joints in an image are in halves of the window."""
         raise NotImplementedError
 

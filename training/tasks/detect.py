@@ -14,21 +14,21 @@ from demur.outputs.layouts import Joints, Pixels, in_pixels
 from demur.training.data import column_types
 from demur.training.data.datasets import is_dataset
 from demur.training.data.labelled import Labelled, column_roles, read_for_model, read_for_training
-from demur.training.data.loader import Loaded, Say, unbiased
+from demur.training.data.loader import LoadedTable, Say, unbiased
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Examples
-from demur.training.tasks.image_tables import DepthMaps, ImageTargets, names_maps
-from demur.training.tasks.images import Pictures
-from demur.training.tasks.keypoints import Keypoints
-from demur.training.tasks.lifting import Poses
-from demur.training.tasks.module import OwnData, OwnModule
+from demur.training.tasks.base import Task
+from demur.training.tasks.image_tables import DepthTask, ImageRegressionTask, names_maps
+from demur.training.tasks.images import ImageTask
+from demur.training.tasks.keypoints import KeypointTask
+from demur.training.tasks.lifting import LiftingTask
+from demur.training.tasks.module import DatasetTask, UserModule
 
-Data = Labelled | Examples
+Data = Labelled | Task
 
 
 def open_for_training(
     data: Any,
-    own: OwnModule | None,
+    own: UserModule | None,
     asked: column_types.ColumnOptions,
     options: FitOptions,
     reading: ReadOptions,
@@ -38,7 +38,7 @@ def open_for_training(
     if is_dataset(data):
         asked.refuse("a dataset", "ignore", "categorical", "numeric")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
-        opened = OwnData([data, *asked.more], own, names, None)
+        opened = DatasetTask([data, *asked.more], own, names, None)
     elif own is not None:
         raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
     elif _is_poses(data) or is_coco(data):
@@ -48,22 +48,23 @@ def open_for_training(
         if _is_poses(data):
             if asked.more:
                 raise DemurError("--corrections does not apply to 3D poses")
-            opened = Poses(data, None, say)
+            opened = LiftingTask(data, None, say)
         else:
             more = [read_people(path).as_corrections() for path in asked.more]
-            opened = Keypoints(read_people(data, reading.images).joined(more), options, say)
+            opened = KeypointTask(read_people(data, reading.images).joined(more), options, say)
     else:
         # demur wrote the corrections, so how DATA is read does not apply to them.
-        loaded = Loaded(data, reading, say)
+        loaded = LoadedTable(data, reading, say)
         added = [
-            Loaded(own, ReadOptions(reading.missing), say).as_corrections() for own in asked.more
+            LoadedTable(own, ReadOptions(reading.missing), say).as_corrections()
+            for own in asked.more
         ]
         opened = _image_table(loaded, added, asked, options) or read_for_training(
             loaded, added, asked
         )
-    if not isinstance(opened, Pictures):
+    if not isinstance(opened, ImageTask):
         options.refuse_image_options(has_trunk=own is not None)
-    if isinstance(opened, Examples) and asked.split_by:
+    if isinstance(opened, Task) and asked.split_by:
         opened.groups = opened.grouped_by(asked.split_by, "--split-by")
     return opened
 
@@ -71,24 +72,24 @@ def open_for_training(
 def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Data:
     own, sites = manifest.input, manifest.sites
     if own is None:
-        return read_for_model(Loaded(data, reading, say).without_corrections(), manifest)
+        return read_for_model(LoadedTable(data, reading, say).without_corrections(), manifest)
     if in_pixels(sites):
         if not is_coco(data):
             raise DemurError("this model's labels come in a COCO keypoints file")
         people = read_people(data, reading.images)
         keep = unbiased(people.from_review, people.label, say)
-        return Keypoints(people.take(keep.nonzero()[0]), manifest, say)
+        return KeypointTask(people.take(keep.nonzero()[0]), manifest, say)
     if isinstance(own, ImageInput):
-        tables = [Loaded(data, reading, say).without_corrections()]
+        tables = [LoadedTable(data, reading, say).without_corrections()]
         if isinstance(sites, Pixels):
-            return DepthMaps(tables, manifest.targets[0].name, manifest)
-        return ImageTargets(tables, [target.column for target in manifest.targets], manifest)
+            return DepthTask(tables, manifest.targets[0].name, manifest)
+        return ImageRegressionTask(tables, [target.column for target in manifest.targets], manifest)
     if isinstance(sites, Joints) and own.name == "joints" and _is_poses(data):
-        return Poses(data, manifest, say)
+        return LiftingTask(data, manifest, say)
     if not is_dataset(data):
         kind = "an .npz file of poses" if own.name == "joints" else "a torch Dataset, from Python"
         raise DemurError(f"this model's labels come in {kind}")
-    return OwnData([data], None, (), manifest)
+    return DatasetTask([data], None, (), manifest)
 
 
 def _is_poses(data: object) -> bool:
@@ -96,8 +97,11 @@ def _is_poses(data: object) -> bool:
 
 
 def _image_table(
-    loaded: Loaded, more: list[Loaded], asked: column_types.ColumnOptions, options: FitOptions
-) -> Examples | None:
+    loaded: LoadedTable,
+    more: list[LoadedTable],
+    asked: column_types.ColumnOptions,
+    options: FitOptions,
+) -> Task | None:
     frame, markers = loaded.batch.frame, loaded.options.markers
     column = next((name for name in frame.columns if fold(name) == ImageInput.name), None)
     if column is None or not names_maps(frame[column]):
@@ -110,8 +114,8 @@ def _image_table(
     if not asked.target:
         loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
     if len(targets) == 1 and names_maps(frame[targets[0]]):
-        return DepthMaps([loaded, *more], targets[0], options)
+        return DepthTask([loaded, *more], targets[0], options)
     drafts = [column_types.draft_column(frame[name], "number", markers, False) for name in targets]
-    return ImageTargets(
+    return ImageRegressionTask(
         [loaded, *more], [d for d in drafts if isinstance(d, NumberColumn)], options
     )

@@ -20,23 +20,23 @@ from demur.models.trunks import NeckSize
 from demur.models.vision import Backbone, ImageTrunk, PixelTrunk, WholeImageTrunk
 from demur.outputs.layouts import Pixels
 from demur.runtime.threads import in_parallel
-from demur.training.data.augment import recoloured
-from demur.training.data.loader import Loaded
+from demur.training.data.augment import colour_jitter
+from demur.training.data.loader import LoadedTable
 from demur.training.data.splitting import Groups
 from demur.training.options import FitOptions
 from demur.training.tasks import transforms
 from demur.training.tasks.base import row_hash
-from demur.training.tasks.images import Pictures
+from demur.training.tasks.images import ImageTask
 
 SHAPE_TOLERANCE = 1.03
 DESCRIBED_MAPS = 200
 
 
-class ListedImages(Pictures):
+class ListedImages(ImageTask):
     """The first table is the data, and any others hold corrections."""
 
     def __init__(
-        self, tables: list[Loaded], keeps: list[Flags], using: FitOptions | Manifest
+        self, tables: list[LoadedTable], keeps: list[Flags], using: FitOptions | Manifest
     ) -> None:
         self._tables = list(zip(tables, keeps, strict=True))
         self.numbers = np.concatenate([own.batch.numbers[keep] for own, keep in self._tables])
@@ -67,14 +67,14 @@ class ListedImages(Pictures):
         return first.groups(keep, name, option)
 
 
-class ImageTargets(ListedImages):
+class ImageRegressionTask(ListedImages):
     """Not augmented: a target may well depend on the light, the size or the side."""
 
     def __init__(
-        self, tables: list[Loaded], targets: list[NumberColumn], using: FitOptions | Manifest
+        self, tables: list[LoadedTable], targets: list[NumberColumn], using: FitOptions | Manifest
     ) -> None:
         values = [own.read(targets)[0] for own in tables]
-        keeps = list(map(Loaded.labelled_rows, tables, values))
+        keeps = list(map(LoadedTable.labelled_rows, tables, values))
         super().__init__(tables, keeps, using)
         self._columns, self._values = targets, np.concatenate(values)[np.concatenate(keeps)]
         self.target_names = [target.name for target in targets]
@@ -83,7 +83,9 @@ class ImageTargets(ListedImages):
     def truth(self, rows: Indices) -> Floats:
         return np.asarray(self._values[rows])
 
-    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
         read, truth = self.read(rows)
         return torch.from_numpy(read.values), truth
 
@@ -97,13 +99,13 @@ class ImageTargets(ListedImages):
         return WholeImageTrunk(backbone, (self.input.height, self.input.width), neck)
 
 
-class DepthMaps(ListedImages):
+class DepthTask(ListedImages):
     sites: Pixels
     neck_width = 32
     rows_at_once = 16
 
-    def __init__(self, tables: list[Loaded], maps: str, using: FitOptions | Manifest) -> None:
-        def labelled(own: Loaded) -> Flags:
+    def __init__(self, tables: list[LoadedTable], maps: str, using: FitOptions | Manifest) -> None:
+        def labelled(own: LoadedTable) -> Flags:
             named = [[np.nan if fold(name or "") in MISSING else 0] for name in own.cells(maps)]
             return own.labelled_rows(np.array(named))
 
@@ -128,13 +130,15 @@ class DepthMaps(ListedImages):
     def truth(self, rows: Indices) -> Floats:
         return np.stack(in_parallel(self._depths, rows.tolist())).reshape(len(rows), -1, 1)
 
-    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
         """No zoom, which would change how far things seem."""
         read, truth = self.read(rows)
         maps, swapped = truth.reshape(len(rows), *self.sites.shape), rng.random(len(rows)) < 0.5
         for array in (read.values, maps):
             array[swapped] = array[swapped, :, ::-1]
-        return recoloured(torch.from_numpy(read.values), rng), truth
+        return colour_jitter(torch.from_numpy(read.values), rng), truth
 
     def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
         values = self.sites.judged(self.truth(rows[:DESCRIBED_MAPS])).ravel()

@@ -19,7 +19,7 @@ from demur.models.vision import Backbone, ImageTrunk
 from demur.runtime.environment import require_extra
 from demur.runtime.threads import in_parallel
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Built, Examples, Recipe, groups_of, row_hash
+from demur.training.tasks.base import Built, Recipe, Task, groups_of, row_hash
 
 DEFAULT_BACKBONE = "convnext_atto.d2_in1k"
 LARGEST_DEFAULT_SIDE, SMALLEST_SIDE = 256, 32
@@ -30,7 +30,7 @@ EPOCHS, FEWEST_STEPS = 20, 600
 BYTES_PER_PIXEL = 48
 
 
-class Pictures(Examples):
+class ImageTask(Task):
     input: ImageInput
     neck_width = 64
 

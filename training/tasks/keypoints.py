@@ -23,14 +23,14 @@ from demur.training.data.skeletons import in_model_order, mirror_order
 from demur.training.data.splitting import Groups
 from demur.training.options import FitOptions
 from demur.training.tasks.base import groups_of, row_hash
-from demur.training.tasks.images import Pictures
+from demur.training.tasks.images import ImageTask
 
 AXES = "x", "y", "z"
 # Augmentation draws from a window this much wider, so that turning it shows real surroundings.
 SURROUNDINGS = 1.25
 
 
-class Keypoints(Pictures):
+class KeypointTask(ImageTask):
     sites: Joints
 
     def __init__(self, people: People, using: FitOptions | Manifest, say: Say) -> None:
@@ -64,7 +64,9 @@ class Keypoints(Pictures):
     def truth(self, rows: Indices) -> Floats:
         return self.joints[rows]
 
-    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
         def view(row: int) -> tuple[np.ndarray, Sequence[float]]:
             return self.input.view(Photo(self.paths[row]), self.boxes[row], SURROUNDINGS)
 
@@ -73,12 +75,12 @@ class Keypoints(Pictures):
         joints = Units(unit).standardise(self.joints[rows], windows)
         # Variety only slows learning until the images have come round a few times.
         images, strength = torch.from_numpy(pixels).float(), min(1, 0.3 + 0.14 * epoch)
-        images, joints = augment.moved(
+        images, joints = augment.random_affine(
             images, joints, self.input.height, self._mirror, strength, rng
         )
-        joints = augment.empty_some(images, joints, self.sites.skeleton, rng)
-        images = augment.recoloured(images, rng)
-        augment.cover_parts(images, strength, rng)
+        joints = augment.erase_people(images, joints, self.sites.skeleton, rng)
+        images = augment.colour_jitter(images, rng)
+        augment.random_erase(images, strength, rng)
         return images, joints
 
     def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:

@@ -22,7 +22,7 @@ from demur.training.data.loader import Say
 from demur.training.data.skeletons import in_model_order, mirror_order
 from demur.training.data.splitting import Groups
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Built, Examples, Recipe, groups_of, row_hash
+from demur.training.tasks.base import Built, Recipe, Task, groups_of, row_hash
 from demur.training.tasks.keypoints import AXES
 from demur.training.tasks.module import build_tensor_trunk
 
@@ -33,7 +33,7 @@ JITTER = 0.012
 # A body's size is the RMS distance of its joints from their centre.
 
 
-class Poses(Examples):
+class LiftingTask(Task):
     """The targets are in the camera's axes and the file's unit, from the joints' centre."""
 
     sites: Joints
@@ -97,7 +97,9 @@ class Poses(Examples):
         flat, solid = _photographed(self._joints[rows], self._sizes[rows], np.array(draws))
         return Rows(flat), solid
 
-    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
         joints = self._joints[rows]
         if self._mirror is not None:
             swapped = rng.random(len(rows)) < 0.5

@@ -26,26 +26,26 @@ from demur.outputs.layouts import Joints, Pixels, Sites
 from demur.training.data.datasets import as_array, indexed, same_draws
 from demur.training.options import FitOptions
 from demur.training.tasks import transforms
-from demur.training.tasks.base import SAMPLE_ROWS, Built, Examples, Recipe, row_hash
+from demur.training.tasks.base import SAMPLE_ROWS, Built, Recipe, Task, row_hash
 from demur.training.tasks.keypoints import AXES
 
 MOST_TARGETS, MOST_JOINTS = 64, 256
 BYTES_AT_ONCE = 4 << 20
 
 
-class OwnModule(NamedTuple):
+class UserModule(NamedTuple):
     module: nn.Module
     trained: bool
 
 
-class OwnData(Examples):
+class DatasetTask(Task):
     input: TensorInput
     label = "the dataset"
 
     def __init__(
         self,
         sources: list[Any],
-        own: OwnModule | None,
+        own: UserModule | None,
         names: Sequence[str],
         manifest: Manifest | None,
     ) -> None:
@@ -112,7 +112,9 @@ class OwnData(Examples):
         truth = truth.reshape(len(rows), *[-1] * (self.sites is not None), len(self.target_names))
         return read, np.where(np.isfinite(truth), truth, np.nan).astype(np.float64)
 
-    def varied(self, rows: Indices, rng: np.random.Generator, epoch: int) -> tuple[Tensor, Floats]:
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
         read, truth = self.read(rows)
         return torch.from_numpy(read.values), truth
 
@@ -192,7 +194,7 @@ class OwnData(Examples):
 
 
 def build_tensor_trunk(
-    examples: Examples,
+    examples: Task,
     body: Body,
     rows: Indices,
     targets: Sequence[Target],

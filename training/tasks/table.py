@@ -42,7 +42,7 @@ def fit_table(
     if not encoder.width:
         raise DemurError(f"no column of {table.label} varies, so there is nothing to learn from")
     inputs, numbers = encoder.encode(Rows(fitted)).inputs, len(encoder.numbers)
-    column_stats.hide_own_targets(
+    column_stats.encode_out_of_fold(
         inputs, encoder, fitted, ranks[fit], splitting.folds(unit, 10, rng)
     )
 

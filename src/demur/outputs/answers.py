@@ -7,7 +7,7 @@ import numpy as np
 
 from demur.arrays import Codes, Flags
 from demur.manifest import Calibration, Policy, Target
-from demur.outputs.postprocess import Estimate, Finisher, Outputs
+from demur.outputs.postprocess import Estimate, Outputs, Postprocessor
 from demur.policy import INVALID, NOVEL, UNCERTAIN, Decider
 from demur.predictions import NUMBERS, Predictions, uncertain_causes
 
@@ -25,7 +25,7 @@ class Answerer:
         judged: Sequence[str] = (),
     ) -> None:
         """`judged` names the column behind each of the graph's per-input novelty scores."""
-        self.finisher = Finisher(targets, calibration)
+        self.postprocessor = Postprocessor(targets, calibration)
         self.decider = Decider(policy)
         self._targets = [target.name for target in targets]
         self._target_shape = (len(targets),) if len(targets) > 1 else ()
@@ -33,7 +33,7 @@ class Answerer:
         self._certified = policy.status == "certified"
 
     def answer(self, outputs: Outputs) -> Predictions:
-        estimate = self.finisher.estimate(outputs)
+        estimate = self.postprocessor.estimate(outputs)
         codes, over = self.decider.decide(estimate)
         details = void_invalid(outputs, estimate, codes)
         causes = self._causes(outputs, estimate, codes, over) if np.count_nonzero(codes) else {}

@@ -99,7 +99,7 @@ class Estimate:
     windows: Floats | None
 
 
-class Finisher:
+class Postprocessor:
     def __init__(self, targets: Sequence[Target], calibration: Calibration) -> None:
         self.units = Units(targets)
         self._aleatoric_scale = np.array(calibration.aleatoric_scale)

@@ -7,7 +7,7 @@ from scipy import stats
 from demur import DemurError
 from demur.manifest import Target
 from demur.outputs.answers import Answerer
-from demur.outputs.postprocess import Finisher, Outputs
+from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.training.calibration.certificate import rows_for_risk
 from demur.training.calibration.conformal import ellipse_radii, fit_calibration
 from demur.training.calibration.thresholds import fit_policy
@@ -127,7 +127,7 @@ def test_ellipses_get_their_own_quantile():
     radii = ellipse_radii(outputs, truth, calibration)
     assert np.mean(radii <= calibration.ellipse_quantile) == pytest.approx(0.9, abs=0.02)
     assert np.mean(radii <= calibration.quantile[0]) == pytest.approx(0.74, abs=0.03)
-    assert (Finisher(targets, calibration).estimate(outputs).novelty == 0).all()
+    assert (Postprocessor(targets, calibration).estimate(outputs).novelty == 0).all()
 
 
 def test_groups_stay_whole_and_give_one_trial_each():

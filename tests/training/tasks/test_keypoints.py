@@ -11,7 +11,7 @@ from demur.methods import METHODS
 from demur.training.data import augment
 from demur.training.data.skeletons import mirror_order
 from demur.training.options import FitOptions
-from demur.training.tasks.keypoints import Keypoints
+from demur.training.tasks.keypoints import KeypointTask
 from tests.figures import JOINTS, TINY, body, saved, scene, write_people
 from tests.helpers import run_demur
 
@@ -126,9 +126,9 @@ def test_scoring_a_coco_file_a_table_and_a_folder(pose, pictures, tmp_path):
 def test_augmented_labels_stay_on_their_joints(pictures, monkeypatch):
     for share in ("COVERED_SHARE", "EMPTIED_SHARE"):
         monkeypatch.setattr(augment, share, 0)
-    monkeypatch.setattr(augment, "recoloured", lambda images, rng: images)
-    people = Keypoints(read_people(pictures / "new-people.json"), FitOptions(), print)
-    images, joints = people.varied(np.arange(100), np.random.default_rng(0), 9)
+    monkeypatch.setattr(augment, "colour_jitter", lambda images, rng: images)
+    people = KeypointTask(read_people(pictures / "new-people.json"), FitOptions(), print)
+    images, joints = people.augmented(np.arange(100), np.random.default_rng(0), 9)
     rows = np.flatnonzero(np.abs(joints[:, 3]).max(axis=1) < 1)
     across, down = ((joints[rows, 3] + 1) * images.shape[1] / 2).astype(int).T
     assert np.median(images[rows, down, across], axis=0).tolist() == [255, 0, 0]
@@ -182,7 +182,7 @@ def test_3d_joints_in_any_frame_are_answered_in_pixels(tmp_path):
         **TINY,
     )
     image, ((flat, box, solid), _) = scene(np.random.default_rng(0), people=2)
-    depths = Keypoints(read_people(data), FitOptions(), print).joints[0, :, 2]
+    depths = KeypointTask(read_people(data), FitOptions(), print).joints[0, :, 2]
     scale = np.ptp(flat[:, 0]) / np.ptp(solid[:, 0])
     np.testing.assert_allclose(depths - depths[0], (solid[:, 2] - solid[0, 2]) * scale, atol=1e-6)
     alone, among = (

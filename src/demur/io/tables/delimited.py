@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from demur.errors import DemurError
 from demur.io.tables.cells import number_readings
-from demur.io.tables.header import SAMPLE_ROWS, Grid, Layout, find_layout, usual_width
+from demur.io.tables.header import SAMPLE_ROWS, Grid, Header, find_header, usual_width
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Batch, Table
 
@@ -66,10 +66,10 @@ def read_delimited(path: Path, label: str, options: ReadOptions) -> Table:
     delimiter = max(grids, key=lambda candidate: _regularity(grids[candidate]))
     if usual_width(grids[delimiter]) == 1 and not options.delimiter:
         delimiter = "," if "," not in head else delimiter
-    layout = find_layout(grids[delimiter], options)
-    width = max(usual_width(grids[delimiter]), max(layout.names, default=0) + 1)
-    batches = map(layout.trim, _raw_batches(path, delimiter, width, layout))
-    return Table(label, list(layout.names.values()), batches, delimiter)
+    header = find_header(grids[delimiter], options)
+    width = max(usual_width(grids[delimiter]), max(header.names, default=0) + 1)
+    batches = map(header.trim, _raw_batches(path, delimiter, width, header))
+    return Table(label, list(header.names.values()), batches, delimiter)
 
 
 def _grid(text: str, delimiter: str, options: ReadOptions) -> Grid:
@@ -82,7 +82,7 @@ def _regularity(grid: Grid) -> tuple[bool, int]:
     return width > 1, sum(len(row) == width for row in grid)
 
 
-def _raw_batches(path: Path, delimiter: str, width: int, layout: Layout) -> Iterator[Batch]:
+def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iterator[Batch]:
     """Every record of the file. Arrow hands over those of another width, which go back in place."""
     ragged: collections.deque[tuple[int, str]] = collections.deque()
 
@@ -115,7 +115,7 @@ def _raw_batches(path: Path, delimiter: str, width: int, layout: Layout) -> Iter
             odd: dict[int, tuple[list[str | None], str | None]] = {}
             while ragged and ragged[0][0] <= number + len(frame) + len(odd):
                 at, text = ragged.popleft()
-                odd[at - number] = _mend(text, at, delimiter, width, layout)
+                odd[at - number] = _mend(text, at, delimiter, width, header)
             if odd:
                 mended = pl.DataFrame([row for row, _ in odd.values()], schema, orient="row")
                 regular = np.delete(np.arange(len(frame) + len(odd)), list(odd))
@@ -129,13 +129,13 @@ def _raw_batches(path: Path, delimiter: str, width: int, layout: Layout) -> Iter
 
 
 def _mend(
-    text: str, number: int, delimiter: str, width: int, layout: Layout
+    text: str, number: int, delimiter: str, width: int, header: Header
 ) -> tuple[list[str | None], str | None]:
     """A ragged record at the table's width, and why it cannot be trusted, if it cannot."""
     if "\n" in text and text.count('"') % 2:
         raise _unclosed_quote(number)
     row = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
-    needed, why = max(layout.names) + 1, None
+    needed, why = max(header.names) + 1, None
     if len(row) < needed or any(map(str.strip, row[width:])):
         why = f"it has {len(row)} cells, and the header has {needed}"
         row[needed - 1 :] = [delimiter.join(row[needed - 1 :])] if len(row) >= needed else []

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from demur.errors import DemurError, listed, quoted, suggestion
-from demur.io.tables.header import SAMPLE_ROWS, checked_names, find_layout
+from demur.io.tables.header import SAMPLE_ROWS, checked_names, find_header
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import JSON_START, Batch, Table, batch_rows, in_batches
 
@@ -103,11 +103,11 @@ def read_spreadsheet(path: Path, label: str, options: ReadOptions) -> Table:
     sheet = sheets[options.sheet or next(iter(used or sheets))]
     rows = sheet.to_python(skip_empty_area=False)
     grid = [list(map(_sheet_text, row)) for row in rows]
-    layout = find_layout(grid[: SAMPLE_ROWS + (options.header_row or 0)], options)
+    header = find_header(grid[: SAMPLE_ROWS + (options.header_row or 0)], options)
     frame = pl.DataFrame(grid, orient="row").select(pl.all().replace("", None))
-    stored = (n for at, n in layout.names.items() if any(type(row[at]) is float for row in rows))
-    batches = map(layout.trim, in_batches(frame, 1))
-    return Table(label, list(layout.names.values()), batches, stored_numbers=frozenset(stored))
+    stored = (n for at, n in header.names.items() if any(type(row[at]) is float for row in rows))
+    batches = map(header.trim, in_batches(frame, 1))
+    return Table(label, list(header.names.values()), batches, stored_numbers=frozenset(stored))
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any] | str, str]]:

@@ -17,7 +17,7 @@ Grid = Sequence[Sequence[str]]
 
 
 @dataclass
-class Layout:
+class Header:
     header_row: int
     names: dict[int, str]
     """By position. A column with neither a name nor values is left out."""
@@ -46,11 +46,11 @@ class Layout:
         return Batch(frame, batch.numbers[keep], broken, batch.done)
 
 
-def find_layout(grid: Grid, options: ReadOptions) -> Layout:
+def find_header(grid: Grid, options: ReadOptions) -> Header:
     filled = [{at for at, cell in enumerate(row) if cell.strip()} for row in grid]
     if not any(filled):
         raise DemurError("it is empty")
-    header_row = _find_header(grid, filled) if options.header_row is None else options.header_row
+    header_row = _header_row(grid, filled) if options.header_row is None else options.header_row
     if header_row > len(grid):
         raise DemurError(f"--header-row is {header_row}, but it has only {len(grid)} rows")
     header = grid[header_row - 1] if header_row else []
@@ -58,7 +58,7 @@ def find_layout(grid: Grid, options: ReadOptions) -> Layout:
     used = set().union(*filled[max(header_row - 1, 0) :]) & set(range(width))
     names = [header[at] if header and header[at].strip() else None for at in sorted(used)]
     named = checked_names([n or f"column_{at + 1}" for at, n in enumerate(names)], options)
-    return Layout(header_row, dict(zip(sorted(used), named, strict=True)))
+    return Header(header_row, dict(zip(sorted(used), named, strict=True)))
 
 
 def checked_names(names: Sequence[str], options: ReadOptions) -> list[str]:
@@ -81,7 +81,7 @@ def usual_width(grid: Grid) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _find_header(grid: Grid, filled: list[set[int]]) -> int:
+def _header_row(grid: Grid, filled: list[set[int]]) -> int:
     """The fullest row of words above the first full row of values."""
     tally = collections.Counter(map(len, filter(None, filled)))
     usual = max(tally, key=lambda count: (tally[count], count))
