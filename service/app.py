@@ -18,7 +18,8 @@ from demur.errors import quoted
 from demur.inputs.image import BOX_NAMES
 from demur.service.batcher import Batcher
 from demur.service.bodies import guarded
-from demur.service.jobs import FAILED, Codec, Headers, Refusal, Reply
+from demur.service.errors import FAILED, HttpError
+from demur.service.jobs import Codec, Headers, Reply, error_reply
 from demur.service.limits import most_instances
 from demur.service.logs import REQUEST_ID, RequestLog, log, with_fields
 from demur.service.openapi import describe_api
@@ -46,27 +47,27 @@ def create_app(registry: Registry) -> ASGIApp:
     _add_predict_routes(app, registry)
     app.include_router(_model_routes(registry))
     _add_operations_routes(app, registry)
-    if registry.desk is not None:
+    if registry.writer is not None:
         from demur.service.reviews import api, page
 
-        app.include_router(api.router(registry, registry.desk))
-        app.include_router(page.router(registry, registry.desk))
+        app.include_router(api.router(registry, registry.writer))
+        app.include_router(page.router(registry, registry.writer))
     else:
 
         @app.api_route("/review", include_in_schema=False)
         @app.api_route("/v1/reviews{rest:path}", methods=["GET", "POST"], include_in_schema=False)
         async def no_reviews() -> None:
-            raise Refusal(404, "this service keeps no reviews; start it with --reviews")
+            raise HttpError(404, "this service keeps no reviews; start it with --reviews")
 
-    @app.exception_handler(Refusal)
-    async def refused(request: Request, refusal: Refusal) -> Response:
+    @app.exception_handler(HttpError)
+    async def refused(request: Request, refusal: HttpError) -> Response:
         registry.metrics.unrouted_errors[refusal.status] += 1
-        return _response(refusal.reply())
+        return _response(error_reply(refusal))
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        return await refused(request, Refusal(422, f"{first['loc'][-1]}: {first['msg']}"))
+        return await refused(request, HttpError(422, f"{first['loc'][-1]}: {first['msg']}"))
 
     @app.exception_handler(ClientDisconnect)
     async def caller_left(request: Request, error: ClientDisconnect) -> Response:
@@ -74,12 +75,12 @@ def create_app(registry: Registry) -> ASGIApp:
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
-        return await refused(request, Refusal(500, FAILED))
+        return await refused(request, HttpError(500, FAILED))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         asked = quoted(f"{request.method} {request.scope['path']}")
-        refusal = Refusal(error.status_code, f"{asked}: {error.detail}; /docs lists the routes")
+        refusal = HttpError(error.status_code, f"{asked}: {error.detail}; /docs lists the routes")
         response = await refused(request, refusal)
         response.headers.update(error.headers or {})
         return response
@@ -99,7 +100,7 @@ def _with_request_ids(app: ASGIApp, requests: RequestLog) -> ASGIApp:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (REQUEST_ID, request_id)]
                 route = getattr(scope.get("endpoint"), "__name__", "")
-                requests.note(request_id, route, message["status"], started)
+                requests.record(request_id, route, message["status"], started)
             await send(message)
 
         try:
@@ -114,17 +115,17 @@ def _add_predict_routes(app: FastAPI, registry: Registry) -> None:
     def find(request: Request) -> Batcher:
         try:
             return registry.find(**{"name": None} | request.path_params)
-        except Refusal as refusal:
+        except HttpError as refusal:
             # Which models there are is for those who have a key.
             raise registry.access.to_predict(dict(request.scope["headers"])) or refusal from None
 
     async def predict(request: Request) -> Response:
-        served = find(request)
-        return await _predict(request, served, served.instances)
+        batcher = find(request)
+        return await _predict(request, batcher, batcher.instances)
 
     async def infer(request: Request) -> Response:
-        served = find(request)
-        return await _predict(request, served, served.inference)
+        batcher = find(request)
+        return await _predict(request, batcher, batcher.inference)
 
     for path in ("/v1/models/{name}:predict", "/predict"):
         app.add_route(path, predict, ["POST"], include_in_schema=False)
@@ -153,7 +154,7 @@ def _model_routes(registry: Registry) -> APIRouter:
             "example": model.manifest.example_instance(),
             "max_instances": most_instances(model.manifest),
             "max_body_bytes": registry.settings.max_body_bytes,
-            "reviews": registry.desk is not None,
+            "reviews": registry.writer is not None,
         }
         return model.graph.describe(model.name) | serving
 
@@ -179,8 +180,8 @@ def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
     @app.get("/v2/health/live", tags=["open inference"])
     async def live() -> dict[str, bool]:
         """Fails once a model no longer runs, as when its GPU has died."""
-        if not all(served.works for served in registry.models.values()):
-            raise Refusal(503, "a model no longer runs; restart the service")
+        if not all(batcher.works for batcher in registry.models.values()):
+            raise HttpError(503, "a model no longer runs; restart the service")
         return {"live": True, "ready": not registry.draining}
 
     @app.get("/health/ready", tags=["operations"])
@@ -188,13 +189,13 @@ def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
     async def ready() -> dict[str, bool]:
         """The port opens only once every model is loaded and warm."""
         if registry.draining:
-            raise Refusal(503, SHUTTING_DOWN)
+            raise HttpError(503, SHUTTING_DOWN)
         return await live()
 
     @app.get("/metrics", tags=["operations"], response_class=Response)
     async def metrics() -> Response:
-        if registry.desk is not None:
-            registry.metrics.more = await registry.desk.metrics()
+        if registry.writer is not None:
+            registry.metrics.more = await registry.writer.metrics()
         return Response(generate_latest(registry.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/openapi.json", include_in_schema=False)
@@ -211,23 +212,23 @@ def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
         return RedirectResponse("docs")
 
 
-async def _predict(request: Request, served: Batcher, codec: Codec) -> Response:
+async def _predict(request: Request, batcher: Batcher, codec: Codec) -> Response:
     """Ignores Content-Type, since plain `curl -d` and Triton's client do not send a true one."""
     try:
-        return _response(await _reply_to(request, served, codec))
+        return _response(await _reply_to(request, batcher, codec))
     except asyncio.CancelledError:
-        raise Refusal(503, SHUTTING_DOWN) from None
+        raise HttpError(503, SHUTTING_DOWN) from None
 
 
-async def _reply_to(request: Request, served: Batcher, codec: Codec) -> Reply:
+async def _reply_to(request: Request, batcher: Batcher, codec: Codec) -> Reply:
     headers, caller = dict(request.scope["headers"]), AsgiCaller()
     try:
         for name in request.query_params:
             if name in BOX_NAMES or resembles_a_parameter(name):
-                raise Refusal(422, f"{quoted(name)} is not read from the URL; put it in the JSON")
-        served.predict(codec, headers, await _receive(request, served, headers), caller)
-    except Refusal as refusal:
-        served.refuse(refusal, caller)
+                raise HttpError(422, f"{quoted(name)} is not read from the URL; put it in the JSON")
+        batcher.predict(codec, headers, await _receive(request, batcher, headers), caller)
+    except HttpError as refusal:
+        batcher.refuse(refusal, caller)
         return caller.replied.result()
     # With the body read, the next message can only be that the caller has left.
     leaving = asyncio.ensure_future(request.receive())
@@ -242,19 +243,19 @@ async def _reply_to(request: Request, served: Batcher, codec: Codec) -> Reply:
     return caller.replied.result()
 
 
-async def _receive(request: Request, served: Batcher, headers: Headers) -> bytes:
+async def _receive(request: Request, batcher: Batcher, headers: Headers) -> bytes:
     """The body, unless a limit is passed before it starts or while it arrives."""
     body, stream = bytearray(), request.stream()
     declared = int(headers.get(b"content-length", 0))
     try:
-        while (refusal := served.admit(headers, max(declared, len(body)))) is None:
+        while (refusal := batcher.admit(headers, max(declared, len(body)))) is None:
             if not (chunk := await anext(stream)):
                 return bytes(body)
             body += chunk
-            served.uploading += len(chunk)
+            batcher.uploading += len(chunk)
         raise refusal
     finally:
-        served.uploading -= len(body)
+        batcher.uploading -= len(body)
         body.clear()
         await stream.aclose()
 

@@ -7,7 +7,8 @@ import socket
 from urllib.parse import quote, unquote
 
 from demur.errors import DemurError
-from demur.service.jobs import Headers, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import Headers
 from demur.service.settings import Settings
 
 SHORTEST_KEY = 16
@@ -34,36 +35,38 @@ class Access:
         if settings.reviews and self.api_keys and not self.review_keys:
             raise DemurError("--reviews with API keys needs DEMUR_REVIEW_KEYS too")
 
-    def to_predict(self, headers: Headers) -> Refusal | None:
+    def to_predict(self, headers: Headers) -> HttpError | None:
         if self.api_keys:
-            return _refusal(_sent_key(headers), self.api_keys, "an API key")
+            return _refusal(_request_key(headers), self.api_keys, "an API key")
         return from_another_site(headers) if b"origin" in headers else None
 
-    def to_read(self, headers: Headers) -> Refusal | None:
+    def to_read(self, headers: Headers) -> HttpError | None:
         """Models and decisions, which both kinds of key may see."""
         if self.api_keys:
-            return _refusal(_sent_key(headers), self.api_keys + self.review_keys, "a key")
+            return _refusal(_request_key(headers), self.api_keys + self.review_keys, "a key")
         return None
 
-    def to_review(self, headers: Headers) -> Refusal | None:
+    def to_review(self, headers: Headers) -> HttpError | None:
         if self.review_keys:
-            return _refusal(_sent_key(headers), self.review_keys, "a review key")
+            return _refusal(_request_key(headers), self.review_keys, "a review key")
         return None
 
-    def to_see_cases(self, headers: Headers) -> Refusal | None:
+    def to_see_cases(self, headers: Headers) -> HttpError | None:
         """Without keys, a site could point its own name at loopback and then read the cases."""
         if self.api_keys or self._no_auth or _LOCAL_NAME.fullmatch(headers.get(b"host", b"")):
             return None
-        return Refusal(403, "without keys, reviews answer only at localhost; set keys or --no-auth")
+        return HttpError(
+            403, "without keys, reviews answer only at localhost; set keys or --no-auth"
+        )
 
     def session(self, name: str, key: str) -> str | None:
         """A cookie for a reviewer who has given a right key. It does not hold the key."""
         if not self.review_keys:
             return f"{quote(name, safe='')}:"
-        sent = key.strip().encode()
-        if _refusal(sent, self.review_keys, "") is not None:
+        given = key.strip().encode()
+        if _refusal(given, self.review_keys, "") is not None:
             return None
-        return f"{quote(name, safe='')}:{_signature(name, sent)}"
+        return f"{quote(name, safe='')}:{_signature(name, given)}"
 
     def reviewer(self, cookie: str) -> str | None:
         quoted, _, signature = cookie.partition(":")
@@ -73,14 +76,14 @@ class Access:
         return name if name and signed else None
 
 
-def from_another_site(headers: Headers) -> Refusal | None:
+def from_another_site(headers: Headers) -> HttpError | None:
     """Browsers say where a request was started, and other clients say nothing."""
     site, origin = headers.get(b"sec-fetch-site"), headers.get(b"origin")
     if site is not None:
         foreign = site not in (b"same-origin", b"none")
     else:
         foreign = origin is not None and origin.partition(b"://")[2] != headers.get(b"host")
-    return Refusal(403, "requests from other sites' pages are refused") if foreign else None
+    return HttpError(403, "requests from other sites' pages are refused") if foreign else None
 
 
 def _keys(text: str, option: str) -> list[bytes]:
@@ -93,19 +96,19 @@ def _keys(text: str, option: str) -> list[bytes]:
     return [key.encode() for key in keys]
 
 
-def _sent_key(headers: Headers) -> bytes:
+def _request_key(headers: Headers) -> bytes:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     return (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
 
 
-def _refusal(sent: bytes, keys: list[bytes], what: str) -> Refusal | None:
-    if _is_one_of(sent, keys):
+def _refusal(given: bytes, keys: list[bytes], what: str) -> HttpError | None:
+    if _is_one_of(given, keys):
         return None
-    return Refusal(401, f"{'that is not' if sent else 'this needs'} {what}; {_HOW}")
+    return HttpError(401, f"{'that is not' if given else 'this needs'} {what}; {_HOW}")
 
 
-def _is_one_of(sent: bytes, keys: list[bytes]) -> bool:
-    return sum(hmac.compare_digest(sent, key) for key in keys) > 0
+def _is_one_of(given: bytes, keys: list[bytes]) -> bool:
+    return sum(hmac.compare_digest(given, key) for key in keys) > 0
 
 
 def _signature(name: str, key: bytes) -> str:

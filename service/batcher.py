@@ -15,7 +15,8 @@ from demur.model import Model
 from demur.runtime.environment import cpu_limit
 from demur.service import batches
 from demur.service.auth import Access
-from demur.service.jobs import Caller, Codec, Headers, Job, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import Caller, Codec, Headers, Job, error_reply
 from demur.service.limits import most_instances, too_large
 from demur.service.metrics import ModelMetrics
 from demur.service.protocols.instances import instances_codec
@@ -40,14 +41,14 @@ WARM_UP_ROWS = 128
 
 class Batcher:
     def __init__(
-        self, model: Model, settings: Settings, access: Access, desk: "ReviewWriter | None" = None
+        self, model: Model, settings: Settings, access: Access, writer: "ReviewWriter | None" = None
     ) -> None:
         self.model, self.metrics, self.works = model, ModelMetrics(model), True
-        self._access, self._desk = access, desk
-        self._intake = None if desk is None else Capture(model, settings.audit_share)
+        self._access, self._writer = access, writer
+        self._capture = None if writer is None else Capture(model, settings.audit_share)
         self.instances, self.inference = (
             instances_codec(model),
-            InferenceCodec(model, desk is not None),
+            InferenceCodec(model, writer is not None),
         )
         self._most_body = settings.max_body_bytes
         self._most_queued = int(settings.max_queue_mb * 2**20)
@@ -64,7 +65,7 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-model")
         self._running = False
 
-    def admit(self, headers: Headers, size: int) -> Refusal | None:
+    def admit(self, headers: Headers, size: int) -> HttpError | None:
         """Why a request with this many bytes would be refused. Ask while reading many."""
         if (refusal := self._access.to_predict(headers)) is not None:
             return refusal
@@ -72,14 +73,16 @@ class Batcher:
             return too_large(self._most_body)
         uploads_full = size > SMALL_UPLOAD_BYTES and self.uploading > self._most_uploading
         if self.metrics.queue_bytes >= self._most_queued or uploads_full:
-            return Refusal(429, f"the queue for {self.model.name} is full; retry shortly")
+            return HttpError(429, f"the queue for {self.model.name} is full; retry shortly")
         if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
-            return Refusal(415, "compressed bodies are not read; send it without Content-Encoding")
+            return HttpError(
+                415, "compressed bodies are not read; send it without Content-Encoding"
+            )
         return None
 
-    def refuse(self, refusal: Refusal, caller: Caller) -> None:
+    def refuse(self, refusal: HttpError, caller: Caller) -> None:
         self.metrics.errors[refusal.status] += 1
-        caller.reply(refusal.reply())
+        caller.reply(error_reply(refusal))
 
     def predict(self, codec: Codec, headers: Headers, body: bytes, caller: Caller) -> None:
         """Replies to the caller once, unless it leaves first. Call it on the event loop."""
@@ -110,7 +113,7 @@ class Batcher:
             for job in small:
                 self._enqueue(job)
         elif small:
-            self._finish(small, batches.answer(self.model, self._intake, small))
+            self._finish(small, batches.answer(self.model, self._capture, small))
         if self._queue:
             self._run_queue()
 
@@ -140,32 +143,32 @@ class Batcher:
         if jobs:
             self._running, loop = True, asyncio.get_running_loop()
             work = loop.run_in_executor(
-                self._thread, batches.answer, self.model, self._intake, jobs
+                self._thread, batches.answer, self.model, self._capture, jobs
             )
             work.add_done_callback(functools.partial(self._returned, jobs))
 
-    def _returned(self, jobs: list[Job], work: asyncio.Future[batches.Tally]) -> None:
+    def _returned(self, jobs: list[Job], work: asyncio.Future[batches.BatchStats]) -> None:
         self._running = False
         self._run_queue()
         self._finish(jobs, work.result())
 
-    def _finish(self, jobs: list[Job], tally: batches.Tally) -> None:
-        metrics, started = self.metrics, tally.started
-        if self._desk is not None and (stored := [job for job in jobs if job.cases]):
+    def _finish(self, jobs: list[Job], stats: batches.BatchStats) -> None:
+        metrics, started = self.metrics, stats.started
+        if self._writer is not None and (stored := [job for job in jobs if job.cases]):
             jobs = [job for job in jobs if not job.cases]
-            self._desk.keep(self.model, stored, functools.partial(self._reply, started=started))
+            self._writer.submit(self.model, stored, functools.partial(self._reply, started=started))
         self._reply(jobs, started)
-        metrics.busy_seconds += tally.ended - started
-        metrics.observe_novelty(tally.novelty)
-        if tally.works is not None:
-            self.works = tally.works
-        if tally.rows:
-            metrics.inference_duration_seconds.observe(tally.inference_seconds)
-            metrics.batch_size.observe(tally.rows)
-            metrics.predictions += tally.answered
-            metrics.dry_run_predictions += tally.dry_run
-            for code in set(tally.codes):
-                metrics.by_code[code] += tally.codes.count(code)
+        metrics.busy_seconds += stats.ended - started
+        metrics.observe_novelty(stats.novelty)
+        if stats.works is not None:
+            self.works = stats.works
+        if stats.rows:
+            metrics.inference_duration_seconds.observe(stats.inference_seconds)
+            metrics.batch_size.observe(stats.rows)
+            metrics.predictions += stats.answered
+            metrics.dry_run_predictions += stats.dry_run
+            for code in set(stats.codes):
+                metrics.by_code[code] += stats.codes.count(code)
 
     def _reply(self, jobs: list[Job], started: float = 0) -> None:
         """`started` is when their batch did."""

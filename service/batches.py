@@ -14,12 +14,13 @@ from demur.inputs.image import ImageInput
 from demur.inputs.instances import as_matrix
 from demur.model import Model
 from demur.runtime.threads import in_parallel
-from demur.service.jobs import FAILED, Decoded, Job, Refusal, Results
+from demur.service.errors import FAILED, HttpError
+from demur.service.jobs import Decoded, Job, Results, error_reply
 from demur.service.logs import REQUEST_ID, log, with_fields
 from demur.service.reviews.capture import Capture
 
 
-class Tally(msgspec.Struct, gc=False):
+class BatchStats(msgspec.Struct, gc=False):
     """What a batch adds to the metrics."""
 
     started: float
@@ -47,17 +48,17 @@ def decode(model: Model, job: Job) -> None:
             row, problem = min(request.problems.items())
             raise DemurError(problem.at(f"instance {row}"))
         job.request = request
-    except Refusal as refusal:
-        job.reply = refusal.reply()
+    except HttpError as refusal:
+        job.reply = error_reply(refusal)
     except DemurError as error:
-        job.reply = Refusal(422, str(error)).reply()
+        job.reply = error_reply(HttpError(422, str(error)))
     except Exception:
         _fail(model, job)
 
 
-def answer(model: Model, capture: Capture | None, jobs: Sequence[Job]) -> Tally:
+def answer(model: Model, capture: Capture | None, jobs: Sequence[Job]) -> BatchStats:
     """Gives every job its reply."""
-    tally = Tally(time.perf_counter())
+    stats = BatchStats(time.perf_counter())
     waiting = [job for job in jobs if job.request is None]
     if isinstance(model.manifest.input, ImageInput):
         in_parallel(functools.partial(decode, model), waiting)
@@ -66,27 +67,27 @@ def answer(model: Model, capture: Capture | None, jobs: Sequence[Job]) -> Tally:
             decode(model, job)
     ready = [(job, job.request) for job in jobs if job.request is not None]
     if ready:
-        _answer_or_isolate(model, capture, ready, tally)
-    tally.ended = time.perf_counter()
-    return tally
+        _answer_or_isolate(model, capture, ready, stats)
+    stats.ended = time.perf_counter()
+    return stats
 
 
 def _answer_or_isolate(
-    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], tally: Tally
+    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], stats: BatchStats
 ) -> None:
     try:
-        _answer(model, capture, ready, tally)
+        _answer(model, capture, ready, stats)
     except Exception:
         if len(ready) == 1:
             _fail(model, ready[0][0])
-            tally.works = _still_works(model)
+            stats.works = _still_works(model)
         else:
             for pair in ready:
-                _answer_or_isolate(model, capture, [pair], tally)
+                _answer_or_isolate(model, capture, [pair], stats)
 
 
 def _answer(
-    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], tally: Tally
+    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], stats: BatchStats
 ) -> None:
     rows = _gather([request for _, request in ready], len(model.columns))
     before = time.perf_counter()
@@ -104,12 +105,14 @@ def _answer(
         if details and not _defers_invalid(request):
             invalid = next((row for row in range(first, start) if row in details), None)
             if invalid is not None:
-                job.reply = Refusal(422, f"instance {invalid - first}, {details[invalid]}").reply()
+                job.reply = error_reply(
+                    HttpError(422, f"instance {invalid - first}, {details[invalid]}")
+                )
                 continue
         result, at, codes = shared, first, decisions[first:start]
         if request.limits:
-            own = predictions.between(first, start).tightened(request.limits)
-            result, at, codes = Results(own), 0, own.codes.tobytes()
+            tightened = predictions.between(first, start).tightened(request.limits)
+            result, at, codes = Results(tightened), 0, tightened.codes.tobytes()
         answered += request.rows
         if request.parameters is not None and request.parameters.dry_run:
             dry_run += request.rows
@@ -120,13 +123,13 @@ def _answer(
                 capture.take(job, request, result, at, codes, audits[first:start])
         job.reply = job.codec.encode(request, result, at, at + request.rows)
     novelty = predictions.novelty
-    tally.novelty += [novelty] if len(spans) == len(ready) else [novelty[a:b] for a, b in spans]
-    tally.works = True
-    tally.inference_seconds += seconds
-    tally.rows += start
-    tally.answered += answered
-    tally.dry_run += dry_run
-    tally.codes += b"".join(counted)
+    stats.novelty += [novelty] if len(spans) == len(ready) else [novelty[a:b] for a, b in spans]
+    stats.works = True
+    stats.inference_seconds += seconds
+    stats.rows += start
+    stats.answered += answered
+    stats.dry_run += dry_run
+    stats.codes += b"".join(counted)
 
 
 def _gather(requests: list[Decoded], width: int) -> Rows:
@@ -167,4 +170,4 @@ def _still_works(model: Model) -> bool:
 def _fail(model: Model, job: Job) -> None:
     request_id, job.cases = job.headers.get(REQUEST_ID, b"").decode(), None
     log.exception("A request failed", extra=with_fields(model=model.name, request_id=request_id))
-    job.reply = Refusal(500, FAILED).reply()
+    job.reply = error_reply(HttpError(500, FAILED))

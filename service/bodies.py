@@ -6,12 +6,13 @@ from typing import Any
 from fastapi import Depends, Request
 
 from demur.service.auth import from_another_site
-from demur.service.jobs import Headers, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import Headers
 from demur.service.limits import too_large
 from demur.service.settings import Settings
 
 
-def guarded(check: Callable[[Headers], Refusal | None]) -> Any:
+def guarded(check: Callable[[Headers], HttpError | None]) -> Any:
     async def guard(request: Request) -> None:
         if (refusal := check(dict(request.scope["headers"]))) is not None:
             raise refusal

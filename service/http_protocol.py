@@ -1,4 +1,4 @@
-"""Hands plain predict requests straight to `Served.predict`, with no ASGI scope or task.
+"""Hands plain predict requests straight to `Batcher.predict`, with no ASGI scope or task.
 
 Anything unusual goes down uvicorn's normal path, to FastAPI and then the same function.
 """
@@ -17,7 +17,8 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from demur.service.batcher import SMALL_UPLOAD_BYTES, Batcher
-from demur.service.jobs import Codec, Refusal, Reply
+from demur.service.errors import HttpError
+from demur.service.jobs import Codec, Reply, error_reply
 from demur.service.logs import REQUEST_ID
 from demur.service.registry import Registry
 
@@ -27,13 +28,13 @@ MOST_PIPELINED = 2_048
 
 
 class Exchange(msgspec.Struct):
-    """One request on the fast lane.
+    """One request on the fast path.
 
     It stands in for uvicorn's request cycle, so that uvicorn queues pipelined requests behind
     it and waits for it at shutdown.
     """
 
-    lane: "HttpProtocol"
+    connection: "HttpProtocol"
     route: tuple[Batcher, Codec]
     fields: dict[bytes, bytes]
     chunks: list[bytes]
@@ -47,14 +48,14 @@ class Exchange(msgspec.Struct):
     message_event: ClassVar[asyncio.Event] = asyncio.Event()
 
     def has_left(self) -> bool:
-        return self.lane.transport.is_closing()
+        return self.connection.transport.is_closing()
 
     def reply(self, reply: Reply) -> None:
         self.response_started = self.response_complete = True
-        self.lane.send(reply, self.keep_alive, self.request_id)
-        if reply.status != 200 or self.lane.requests.everything:
+        self.connection.send(reply, self.keep_alive, self.request_id)
+        if reply.status != 200 or self.connection.requests.everything:
             route = f"predict {self.route[0].model.name}"
-            self.lane.requests.note(self.request_id, route, reply.status, self.started)
+            self.connection.requests.record(self.request_id, route, reply.status, self.started)
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -96,16 +97,16 @@ class HttpProtocol(HttpToolsProtocol):
                 # Clients that offer HTTP/2 expect an answer in HTTP/1.1 if it is declined.
                 data = self._head_without_upgrade() + data[upgrade.args[0] :]
             except httptools.HttpParserError:
-                self._turn_away(Refusal(400, "the request is not valid HTTP/1.1"))
+                self._reject(HttpError(400, "the request is not valid HTTP/1.1"))
                 return
         if self._head_bytes > MOST_HEAD_BYTES:
-            self._turn_away(Refusal(431, "the request's headers are over 64 KB"))
+            self._reject(HttpError(431, "the request's headers are over 64 KB"))
 
-    def _turn_away(self, refusal: Refusal) -> None:
+    def _reject(self, refusal: HttpError) -> None:
         request_id = self.requests.identify(None)
         self._registry.metrics.unrouted_errors[refusal.status] += 1
-        self.requests.note(request_id, "", refusal.status, min(self._begun, self._active))
-        self.send(refusal.reply(), False, request_id)
+        self.requests.record(request_id, "", refusal.status, min(self._begun, self._active))
+        self.send(error_reply(refusal), False, request_id)
 
     def _head_without_upgrade(self) -> bytes:
         method = self.parser.get_method().replace(b"CONNECT", b"GET")
@@ -162,9 +163,9 @@ class HttpProtocol(HttpToolsProtocol):
             if not self.parser.should_upgrade():
                 super().on_message_complete()
             return
-        served, codec = exchange.route
+        batcher, codec = exchange.route
         body, exchange.chunks, exchange.more_body = b"".join(exchange.chunks), [], False
-        served.predict(codec, exchange.fields, body, exchange)
+        batcher.predict(codec, exchange.fields, body, exchange)
 
     def send(self, reply: Reply, keep_alive: bool, request_id: bytes) -> None:
         if self.transport.is_closing():
@@ -213,8 +214,8 @@ class HttpProtocol(HttpToolsProtocol):
             self.transport.abort()
             return
         if to_arrive <= 0:
-            self._turn_away(
-                Refusal(408, f"the request took over {self._request_seconds:g} s to arrive")
+            self._reject(
+                HttpError(408, f"the request took over {self._request_seconds:g} s to arrive")
             )
         self._watchdog = self.loop.call_later(
             max(min(left, to_arrive), 0.05), self._close_if_stalled

@@ -10,13 +10,11 @@ from demur.arrays import Floats
 from demur.inputs.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
+from demur.service.errors import HttpError
 from demur.service.reviews.sent import Sent
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
-
-
-FAILED = "the service failed on this request; its log has the cause"
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -25,20 +23,15 @@ class Reply(msgspec.Struct, gc=False):
     headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/json"),)
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
-
-    def reply(self) -> Reply:
-        # A lone surrogate from a request's JSON has no UTF-8 form.
-        message = str(self).encode(errors="replace").decode()
-        reply = Reply(self.status, msgspec.json.encode({"error": message}))
-        if self.status in (429, 503):
-            reply.headers += ((b"retry-after", b"1"),)
-        elif self.status == 401:
-            reply.headers += ((b"www-authenticate", b"Bearer"),)
-        return reply
+def error_reply(error: HttpError) -> Reply:
+    # A lone surrogate from a request's JSON has no UTF-8 form.
+    message = str(error).encode(errors="replace").decode()
+    reply = Reply(error.status, msgspec.json.encode({"error": message}))
+    if reply.status in (429, 503):
+        reply.headers += ((b"retry-after", b"1"),)
+    elif reply.status == 401:
+        reply.headers += ((b"www-authenticate", b"Bearer"),)
+    return reply
 
 
 class Caller(Protocol):

@@ -1,7 +1,7 @@
 """How much one request may ask of a model. This bounds its time and memory."""
 
 from demur.manifest import Manifest
-from demur.service.jobs import Refusal
+from demur.service.errors import HttpError
 
 MOST_BYTES_OF_WORK = 256 << 20
 # Of each field in a reply, which bounds the reply to a depth model.
@@ -17,16 +17,16 @@ def most_instances(manifest: Manifest) -> int:
     )
 
 
-def too_large(most_bytes: int) -> Refusal:
-    return Refusal(
+def too_large(most_bytes: int) -> HttpError:
+    return HttpError(
         413, f"the body is over the limit of {most_bytes / 2**20:g} MB; send it in parts"
     )
 
 
 def check_count(count: int, most: int) -> None:
     if not count:
-        raise Refusal(422, "the request has no instances; send at least one")
+        raise HttpError(422, "the request has no instances; send at least one")
     if count > most:
-        raise Refusal(
+        raise HttpError(
             413, f"{count:,} instances, and this model takes {most:,}; send them in parts"
         )

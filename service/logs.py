@@ -51,7 +51,7 @@ class RequestLog:
             return given
         return b"%s-%x" % (self._prefix, next(self._numbers))
 
-    def note(self, request_id: bytes, route: str, status: int, started: float) -> None:
+    def record(self, request_id: bytes, route: str, status: int, started: float) -> None:
         """`route` is one of the service's own, never the path that was asked for."""
         now = time.monotonic()
         if int(now) != self._second:

@@ -105,24 +105,26 @@ class Metrics(Collector):
 
     def of(self, model: Model) -> ModelMetrics:
         """A new version carries on its model's counts, unless its labels differ."""
-        own, new = self._by_name.get(model.name), ModelMetrics(model)
-        own = self._by_name[model.name] = own if own and own.labels == new.labels else new
-        own.model = model
-        return own
+        metrics, new = self._by_name.get(model.name), ModelMetrics(model)
+        metrics = self._by_name[model.name] = (
+            metrics if metrics and metrics.labels == new.labels else new
+        )
+        metrics.model = model
+        return metrics
 
     def collect(self) -> Iterator[Metric]:
-        for own in self._models:
-            own.observe_novelty([], now=True)
+        for metrics in self._models:
+            metrics.observe_novelty([], now=True)
         for name, meaning in HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"demur_{name}", meaning, labels=LABELS)
-            for own in self._models:
-                counts = getattr(own, name)
-                histogram.add_metric(own.labels, counts.buckets(), counts.total)
+            for metrics in self._models:
+                counts = getattr(metrics, name)
+                histogram.add_metric(metrics.labels, counts.buckets(), counts.total)
             yield histogram
         for name, meaning in COUNTERS.items():
             counter = CounterMetricFamily(f"demur_{name}", meaning, labels=LABELS)
-            for own in self._models:
-                counter.add_metric(own.labels, getattr(own, name))
+            for metrics in self._models:
+                counter.add_metric(metrics.labels, getattr(metrics, name))
             yield counter
 
         deferred = CounterMetricFamily(
@@ -133,15 +135,17 @@ class Metrics(Collector):
         info = GaugeMetricFamily(
             "demur_model_info", "Always 1.", labels=[*LABELS, "version", "method", "device"]
         )
-        for own in self._models:
-            for reason, count in zip(REASONS, own.by_code, strict=True):
+        for metrics in self._models:
+            for reason, count in zip(REASONS, metrics.by_code, strict=True):
                 if reason:
-                    deferred.add_metric([*own.labels, reason], count)
-            for status, count in own.errors.items():
-                errors.add_metric([*own.labels, str(status)], count)
-            queued.add_metric(own.labels, own.queue_bytes)
-            model = own.model
-            info.add_metric([*own.labels, model.version, model.manifest.method, model.device], 1)
+                    deferred.add_metric([*metrics.labels, reason], count)
+            for status, count in metrics.errors.items():
+                errors.add_metric([*metrics.labels, str(status)], count)
+            queued.add_metric(metrics.labels, metrics.queue_bytes)
+            model = metrics.model
+            info.add_metric(
+                [*metrics.labels, model.version, model.manifest.method, model.device], 1
+            )
         for status, count in self.unrouted_errors.items():
             errors.add_metric(["", "", str(status)], count)
         reloads = CounterMetricFamily("demur_model_reloads", "Changed files.", labels=["result"])

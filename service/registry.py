@@ -13,7 +13,8 @@ from demur.manifest import Manifest
 from demur.model import load
 from demur.service.auth import Access
 from demur.service.batcher import Batcher
-from demur.service.jobs import Codec, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import Codec
 from demur.service.logs import RequestLog, log, with_fields
 from demur.service.metrics import Metrics
 from demur.service.settings import Settings
@@ -31,9 +32,9 @@ class Registry:
         paths: Sequence[PathLike],
         settings: Settings,
         access: Access,
-        desk: "ReviewWriter | None",
+        writer: "ReviewWriter | None",
     ) -> None:
-        self.settings, self.access, self.desk = settings, access, desk
+        self.settings, self.access, self.writer = settings, access, writer
         self.metrics, self.requests = Metrics(), RequestLog(settings.access_log)
         self.draining = False
         self.models: dict[str, Batcher] = {}
@@ -53,12 +54,12 @@ class Registry:
     def find(self, name: str | None, version: str | None = None) -> Batcher:
         """With no name, the only model."""
         if (name := self.default if name is None else name) is None:
-            served = listed(self.models)
-            raise Refusal(404, f"{served} are all served here; use /v1/models/NAME:predict")
+            names = listed(self.models)
+            raise HttpError(404, f"{names} are all served here; use /v1/models/NAME:predict")
         if (found := self.models.get(name)) is None:
-            raise Refusal(404, f"no model {quoted(name)}; {suggestion(name, self.models)}")
+            raise HttpError(404, f"no model {quoted(name)}; {suggestion(name, self.models)}")
         if version not in (None, found.model.version):
-            raise Refusal(404, f"{name} has version {found.model.version}, not {quoted(version)}")
+            raise HttpError(404, f"{name} has version {found.model.version}, not {quoted(version)}")
         return found
 
     async def watch(self) -> None:
@@ -79,7 +80,7 @@ class Registry:
 
     async def _reload(self, path: Path) -> None:
         try:
-            served = await asyncio.to_thread(self._prepare, path)
+            batcher = await asyncio.to_thread(self._prepare, path)
         except Exception as error:
             self.metrics.model_reloads["refused"] += 1
             self.metrics.refused_files.add(path)
@@ -89,7 +90,7 @@ class Registry:
         else:
             self.metrics.model_reloads["loaded"] += 1
             self.metrics.refused_files.discard(path)
-            self._install(path, served)
+            self._install(path, batcher)
 
     def _prepare(self, path: Path) -> Batcher:
         """Loads, checks and warms a model, and changes nothing."""
@@ -103,17 +104,17 @@ class Registry:
                 "its inputs or targets differ from the served model's, so today's requests would "
                 "fail or change their meaning; give it a new name, or restart"
             )
-        return Batcher(model, self.settings, self.access, self.desk)
+        return Batcher(model, self.settings, self.access, self.writer)
 
-    def _install(self, path: Path, served: Batcher) -> None:
+    def _install(self, path: Path, batcher: Batcher) -> None:
         """Requests that the old model has taken stay with it."""
-        model, name = served.model, served.model.name
-        served.metrics = self.metrics.of(model)
-        self.models[name], self._files[name] = served, path
-        self.routes[predict_path(name).encode()] = served, served.instances
-        self.routes[infer_path(name).encode()] = served, served.inference
+        model, name = batcher.model, batcher.model.name
+        batcher.metrics = self.metrics.of(model)
+        self.models[name], self._files[name] = batcher, path
+        self.routes[predict_path(name).encode()] = batcher, batcher.instances
+        self.routes[infer_path(name).encode()] = batcher, batcher.inference
         if name == self.default:
-            self.routes[b"/predict"] = served, served.instances
+            self.routes[b"/predict"] = batcher, batcher.instances
         why = model.graph.runner.why_not_cuda
         device = model.device + (f" (not CUDA: {why})" if why else "")
         log.info("Loaded %s %s (%s) on %s", name, model.version, model.manifest.method, device)

@@ -41,9 +41,9 @@ class PromptServer(uvicorn.Server):
         listener.setblocking(False)
 
     async def main_loop(self) -> None:
-        desk = self._registry.desk
-        chores = [self._registry.watch(), *([] if desk is None else [desk.keep_tidy()])]
-        tasks = list(map(asyncio.create_task, chores))
+        writer = self._registry.writer
+        background = [self._registry.watch(), *([] if writer is None else [writer.purge_expired()])]
+        tasks = list(map(asyncio.create_task, background))
         await super().main_loop()
         for task in tasks:
             task.cancel()
@@ -79,14 +79,14 @@ class PromptServer(uvicorn.Server):
         return accepted
 
     async def _join(self, accepted: list[socket.socket]) -> None:
-        lane = functools.partial(
+        protocol = functools.partial(
             cast(Any, self.config.http),
             config=self.config,
             server_state=self.server_state,
             app_state={},
         )
         loop = asyncio.get_running_loop()
-        joining = [loop.connect_accepted_socket(lane, own) for own in accepted]
+        joining = [loop.connect_accepted_socket(protocol, client) for client in accepted]
         await asyncio.gather(*joining, return_exceptions=True)
 
 
@@ -94,12 +94,12 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
     start_logging()
     access = Access(settings)
     with contextlib.ExitStack() as stack:
-        desk = None
+        writer = None
         if settings.reviews is not None:
             from demur.service.reviews.writer import ReviewWriter
 
-            desk = stack.enter_context(contextlib.closing(ReviewWriter(settings)))
-        registry = Registry(paths, settings, access, desk)
+            writer = stack.enter_context(contextlib.closing(ReviewWriter(settings)))
+        registry = Registry(paths, settings, access, writer)
         listener = stack.enter_context(_listen(settings))
         config = uvicorn.Config(
             create_app(registry),

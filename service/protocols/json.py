@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from demur.errors import quoted, suggestion
-from demur.service.jobs import Parameters, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import Parameters
 
 Request = TypeVar("Request", bound=msgspec.Struct)
 PARAMETERS = Parameters.__struct_fields__
@@ -38,13 +39,13 @@ class JsonDecoder(Generic[Request]):
             document = json.loads(body)
         except (ValueError, RecursionError) as error:
             why = "it is nested too deeply" if isinstance(error, RecursionError) else error
-            raise Refusal(400, f"the body is not JSON ({why}); send {self._shape}") from None
+            raise HttpError(400, f"the body is not JSON ({why}); send {self._shape}") from None
         if isinstance(document, dict):
             document = self._without_extras(document)
         try:
             return msgspec.convert(document, self._kind)
         except ValueError as error:
-            raise Refusal(422, f"{str(error)[:300]}; send {self._shape}") from None
+            raise HttpError(422, f"{str(error)[:300]}; send {self._shape}") from None
 
     def _without_extras(self, document: dict[str, Any]) -> dict[str, Any]:
         """Other keys are ignored, unless that would silently drop a threshold."""
@@ -52,7 +53,7 @@ class JsonDecoder(Generic[Request]):
         for key, value in document.items():
             nested = list(value) if isinstance(value, dict) else []
             if key not in known and any(map(resembles_a_parameter, [key, *nested])):
-                raise Refusal(422, f'{quoted(key)} is out of place; options go in "parameters"')
+                raise HttpError(422, f'{quoted(key)} is out of place; options go in "parameters"')
         return {key: value for key, value in document.items() if key in known}
 
 
@@ -67,18 +68,18 @@ def check_containers(body: bytes) -> None:
             raise refusal
 
 
-def _over_a_limit(steps: bytes) -> Refusal | None:
+def _over_a_limit(steps: bytes) -> HttpError | None:
     if len(steps) > 2 * MOST_CONTAINERS:
-        return Refusal(413, "the body has over a million arrays and objects; send it in parts")
+        return HttpError(413, "the body has over a million arrays and objects; send it in parts")
     if np.frombuffer(steps, np.int8).cumsum().max(initial=0) > MOST_DEPTH:
-        return Refusal(400, f"the body is nested too deeply: the limit is {MOST_DEPTH} levels")
+        return HttpError(400, f"the body is nested too deeply: the limit is {MOST_DEPTH} levels")
     return None
 
 
 def is_a_file(body: bytes) -> bool:
     """For an image model, which takes a file in place of JSON."""
     if body.startswith(b"--"):
-        raise Refusal(415, "forms are not read; send the file itself, as curl --data-binary does")
+        raise HttpError(415, "forms are not read; send the file itself, as curl --data-binary does")
     return not body[:64].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
 
 
@@ -96,5 +97,5 @@ def read_parameters(given: dict[str, Any] | None) -> Parameters | None:
         for name in given:
             if name not in PARAMETERS:
                 hint = suggestion(name, PARAMETERS)
-                raise Refusal(422, f"no parameter {quoted(name)}; {hint}") from None
-        raise Refusal(422, f"in parameters: {str(error)[:300]}") from None
+                raise HttpError(422, f"no parameter {quoted(name)}; {hint}") from None
+        raise HttpError(422, f"in parameters: {str(error)[:300]}") from None

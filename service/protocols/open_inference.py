@@ -12,7 +12,8 @@ from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.policy import REASONS
 from demur.predictions import NUMBERS, Predictions
-from demur.service.jobs import Decoded, Headers, Refusal, Reply, Results
+from demur.service.errors import HttpError
+from demur.service.jobs import Decoded, Headers, Reply, Results
 from demur.service.limits import check_count, most_instances
 from demur.service.protocols.instances import certified
 from demur.service.protocols.json import (
@@ -135,7 +136,7 @@ class InferenceCodec:
         for output in outputs or ():
             if output.name not in self._outputs:
                 hint = suggestion(output.name, self._outputs)
-                raise Refusal(422, f"no output {quoted(output.name)}; {hint}")
+                raise HttpError(422, f"no output {quoted(output.name)}; {hint}")
             own = output.parameters.binary_data if output.parameters else None
             wanted[output.name] = binary if own is None else own
         return wanted
@@ -144,7 +145,9 @@ class InferenceCodec:
         """The request, its tensors by name, and its number of instances."""
         length = headers.get(JSON_LENGTH, b"%d" % len(body)).strip()
         if not (length.isdigit() and len(length) < 12 and int(length) <= len(body)):
-            raise Refusal(400, "Inference-Header-Content-Length must be the size of the JSON part")
+            raise HttpError(
+                400, "Inference-Header-Content-Length must be the size of the JSON part"
+            )
         if isinstance(self._model.manifest.input, ImageInput) and is_a_file(body):
             # As in Triton's raw binary request, every output is binary too.
             data = pack_bytes(body)
@@ -157,7 +160,7 @@ class InferenceCodec:
         count = request.inputs[0].shape[0] if request.inputs else 0
         check_count(count, self._most)
         if sum(tensor.binary_size or 0 for tensor in request.inputs) != len(binary):
-            raise Refusal(422, f"the binary_data_size values must add up to {len(binary)} bytes")
+            raise HttpError(422, f"the binary_data_size values must add up to {len(binary)} bytes")
         parts, at = {}, 0
         for tensor in request.inputs:
             if tensor.name in parts:

@@ -9,7 +9,7 @@ from demur.inputs.columns import Column, Rows, match_names
 from demur.inputs.image import BOX_NAMES, ImageInput
 from demur.inputs.instances import KEY, InstanceReader
 from demur.model import Model
-from demur.service.jobs import Refusal
+from demur.service.errors import HttpError
 from demur.service.protocols.tensors import Tensor
 
 MATRIX = "inputs"
@@ -102,7 +102,7 @@ def _named(parts: Parts, names: list[str]) -> list[tuple[Tensor, memoryview]]:
     try:
         return [parts[name] for name in match_names(names, list(parts))]
     except DemurError as error:
-        raise Refusal(422, f"{error}; send one tensor for each column") from None
+        raise HttpError(422, f"{error}; send one tensor for each column") from None
 
 
 def _images(parts: Parts, count: int) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from demur.errors import listed, quoted
-from demur.service.jobs import Refusal
+from demur.service.errors import HttpError
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 DTYPES = {
@@ -38,8 +38,8 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
     def binary_size(self) -> int | None:
         return self.parameters.binary_data_size if self.parameters else None
 
-    def refusal(self, why: str) -> Refusal:
-        return Refusal(422, f"input {quoted(self.name)}: {why}")
+    def refusal(self, why: str) -> HttpError:
+        return HttpError(422, f"input {quoted(self.name)}: {why}")
 
     def cells(self, binary: memoryview, as_text: bool = True) -> np.ndarray | list[Any]:
         """The elements in row-major order: an array for binary numbers, and otherwise a list."""

@@ -8,12 +8,12 @@ from fastapi import APIRouter, Query, Request, Response
 
 from demur.errors import DemurError
 from demur.service.bodies import guarded, whole_body
-from demur.service.jobs import Refusal
+from demur.service.errors import HttpError
 from demur.service.protocols.json import check_containers
 from demur.service.registry import Registry
 from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, brief
-from demur.service.reviews.writer import DOWN, ReviewWriter
+from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_LABELS, MOST_DECISIONS = 10_000, 1_000
@@ -43,8 +43,8 @@ class Labels(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
-    access, store = registry.access, desk.store
+def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
+    access, store = registry.access, writer.store
     routes = APIRouter(prefix="/v1/reviews", tags=["reviews"])
     routes.dependencies.append(guarded(access.to_see_cases))
     reading, reviewing = [guarded(access.to_read)], [guarded(access.to_review)]
@@ -57,21 +57,21 @@ def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
         except (ValueError, RecursionError) as error:
             status = 422 if isinstance(error, msgspec.ValidationError) else 400
             fields = ", ".join(kind.__struct_fields__)
-            raise Refusal(status, f"{str(error)[:300]}; send JSON with {fields}") from None
+            raise HttpError(status, f"{str(error)[:300]}; send JSON with {fields}") from None
 
     async def reply(work: Callable[[], object]) -> Response:
         """Reading and writing a large case is off the event loop too."""
         try:
-            body = await desk.call(lambda: msgspec.json.encode(work()))
+            body = await writer.call(lambda: msgspec.json.encode(work()))
         except DemurError as error:
-            raise Refusal(422, str(error)) from None
+            raise HttpError(422, str(error)) from None
         return Response(body, media_type="application/json")
 
     @routes.get("", dependencies=reading)
-    async def standing() -> Response:
+    async def summary() -> Response:
         """The backlog, and what the audits show for each model version."""
-        if (found := await desk.standing()) is None:
-            raise Refusal(503, DOWN)
+        if (found := await writer.summary()) is None:
+            raise HttpError(503, UNAVAILABLE)
         return Response(msgspec.json.encode(found), media_type="application/json")
 
     @routes.get("/feed", dependencies=reading)
@@ -98,7 +98,7 @@ def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
 
         def claimed() -> object:
             reviewer = decisions.reviewer_name(asked.reviewer)
-            row = store.claim(reviewer, desk.settings.lease_seconds, asked.model, asked.kind)
+            row = store.claim(reviewer, writer.settings.lease_seconds, asked.model, asked.kind)
             return {"review": None if row is None else Case(store, row).review()}
 
         return await reply(claimed)
@@ -121,9 +121,9 @@ def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
     @routes.get("/{review_id}/image", dependencies=reading, response_class=Response)
     async def image(review_id: str) -> Response:
         """The file as it was sent."""
-        content = await desk.call(lambda: Case(store, store.get(review_id)).image)
+        content = await writer.call(lambda: Case(store, store.get(review_id)).image)
         if content is None:
-            raise Refusal(404, "this case has no image")
+            raise HttpError(404, "this case has no image")
         inert = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
         return Response(content, media_type="application/octet-stream", headers=inert)
 

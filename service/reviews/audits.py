@@ -1,4 +1,4 @@
-"""How the queue stands, and whether the audits bear the model's promise out."""
+"""The backlog, and whether the audits bear the model's promise out."""
 
 import collections
 import functools
@@ -57,7 +57,7 @@ class Queue(msgspec.Struct):
     oldest_seconds: float
 
 
-class Standing(msgspec.Struct):
+class Summary(msgspec.Struct):
     queues: list[Queue]
     audits: list[Audited]
 
@@ -77,14 +77,14 @@ class Standing(msgspec.Struct):
             name: gauge(f"audit_{name}", "From audits alone.", "model version target bound")
             for name in ("coverage", "coverage_accepted", "signed_error")
         }
-        for own in self.audits:
-            labels = [own.model, own.version]
+        for audited in self.audits:
+            labels = [audited.model, audited.version]
             for state in ("labelled", "unanswered"):
-                counts.add_metric([*labels, state], getattr(own, state))
-            broken.add_metric(labels, own.broken)
-            _add(risk, labels, own.risk)
+                counts.add_metric([*labels, state], getattr(audited, state))
+            broken.add_metric(labels, audited.broken)
+            _add(risk, labels, audited.risk)
             for name, family in by_target.items():
-                for target, bounded in getattr(own, name).items():
+                for target, bounded in getattr(audited, name).items():
                     _add(family, [*labels, target], bounded)
         yield from (backlog, oldest, counts, broken, risk, *by_target.values())
 
@@ -110,7 +110,7 @@ class Sample(NamedTuple):
         return overdue + dropped + min(len(self.pending), expected)
 
 
-def measure(store: Store, kept_seconds: float, due_seconds: float) -> Standing:
+def measure(store: Store, kept_seconds: float, due_seconds: float) -> Summary:
     now, versions = time.time(), store.versions()
     backlog = {(row.model, row.deferred): row for row in store.backlog()}
     queues = []
@@ -129,7 +129,7 @@ def measure(store: Store, kept_seconds: float, due_seconds: float) -> Standing:
             found = Sample(latest(due), latest(recent, closed=True), latest(recent, closed=False))
             if found.due or found.early:
                 audits.append(_audited(name, version, store.manifest(name, version), found))
-    return Standing(queues, audits)
+    return Summary(queues, audits)
 
 
 def share_bounds(values: Sequence[float | None], unanswered: int) -> Bounded:
@@ -168,7 +168,7 @@ def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audi
     risk = share_bounds([score.missed for score in accepted], unanswered_accepted)
     level = manifest.calibration.level if manifest.calibration else 0
     promised = manifest.policy.risk if manifest.policy else None
-    too_narrow = any(own.upper is not None and own.upper < level for own in coverage.values())
+    too_narrow = any(share.upper is not None and share.upper < level for share in coverage.values())
     return Audited(
         name,
         version,

@@ -20,7 +20,7 @@ MIGRATION_LOCK = int.from_bytes(b"demur")
 _URLS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
 
 
-class StoreDown(DemurError):
+class StoreUnavailable(DemurError):
     """The database could not be reached, or could not write."""
 
 
@@ -89,7 +89,7 @@ class Database:
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
             # Later lines can quote a row.
             why = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise StoreDown(f"the review database {self.name} failed: {why}") from None
+            raise StoreUnavailable(f"the review database {self.name} failed: {why}") from None
 
     def _migrate(self, create: bool) -> None:
         with self.writing() as connection:
@@ -157,5 +157,5 @@ def _postgres(url: sa.URL, **options: Any) -> sa.Engine:
         "keepalives_idle": TIMEOUT_SECONDS,
         "keepalives_interval": 1,
     }
-    own = {name: value for name, value in limits.items() if name not in url.query}
-    return sa.create_engine(url, hide_parameters=True, connect_args=own, **options)
+    defaults = {name: value for name, value in limits.items() if name not in url.query}
+    return sa.create_engine(url, hide_parameters=True, connect_args=defaults, **options)

@@ -10,11 +10,11 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 
 from demur.errors import DemurError
 from demur.service.bodies import guarded, whole_body
-from demur.service.jobs import Refusal
+from demur.service.errors import HttpError
 from demur.service.registry import Registry
 from demur.service.reviews import decisions, views
 from demur.service.reviews.cases import Case
-from demur.service.reviews.writer import DOWN, ReviewWriter
+from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
 from demur.text import pages
 
 COOKIE, COOKIE_SECONDS = "demur_reviewer", 12 * 3_600
@@ -28,8 +28,8 @@ HEADERS = {
 }
 
 
-def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
-    access, store = registry.access, desk.store
+def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
+    access, store = registry.access, writer.store
     routes = APIRouter(prefix="/review", include_in_schema=False)
     routes.dependencies.append(guarded(access.to_see_cases))
     script = resources.files(__package__).joinpath("review.js").read_bytes()
@@ -44,16 +44,14 @@ def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
         try:
             return dict(parse_qsl(body, max_num_fields=MOST_FIELDS))
         except ValueError:
-            raise Refusal(413, "the form has too many fields") from None
+            raise HttpError(413, "the form has too many fields") from None
 
     async def home(reviewer: str | None, message: str = "", status: int = 200) -> Response:
-        standing = await desk.standing() if reviewer else None
-        if reviewer and standing is None:
-            message, status = DOWN, 503
+        summary = await writer.summary() if reviewer else None
+        if reviewer and summary is None:
+            message, status = UNAVAILABLE, 503
         needs_key = bool(access.review_keys)
-        return _page(
-            "queue.html", status, reviewer, message, standing=standing, needs_key=needs_key
-        )
+        return _page("queue.html", status, reviewer, message, summary=summary, needs_key=needs_key)
 
     async def case_page(
         reviewer: str, identifier: str, typed: dict[str, str], message: str = "", status: int = 200
@@ -63,18 +61,18 @@ def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
             return _page("case.html", status, reviewer, message, typed=typed, **shown)
 
         try:
-            return await desk.call(render)
-        except Refusal as refusal:
+            return await writer.call(render)
+        except HttpError as refusal:
             return await home(reviewer, str(refusal), refusal.status)
 
     async def next_case(reviewer: str, form: dict[str, str]) -> Response:
         queue: dict[str, str] = {name: form[name] for name in ("model", "kind") if name in form}
         try:
-            lease = desk.settings.lease_seconds
-            row = await desk.call(
+            lease = writer.settings.lease_seconds
+            row = await writer.call(
                 store.claim, reviewer, lease, queue.get("model"), queue.get("kind")
             )
-        except Refusal as refusal:
+        except HttpError as refusal:
             return await home(reviewer, str(refusal), refusal.status)
         place = "/review?done=1" if row is None else f"/review/{row.id}?{urlencode(queue)}"
         return RedirectResponse(place, 303)
@@ -136,8 +134,8 @@ def router(registry: Registry, desk: ReviewWriter) -> APIRouter:
 
         try:
             if form.get("decision") in get_args(decisions.Decision):
-                await desk.call(record, form["decision"])
-        except (DemurError, Refusal) as error:
+                await writer.call(record, form["decision"])
+        except (DemurError, HttpError) as error:
             return await case_page(
                 reviewer, review_id, form, str(error), getattr(error, "status", 422)
             )

@@ -9,7 +9,8 @@ import sqlalchemy as sa
 
 from demur.errors import quoted
 from demur.manifest import Manifest
-from demur.service.jobs import NewCase, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import NewCase
 from demur.service.reviews.database import Database
 from demur.service.reviews.schema import cases, feed, images, is_audit, is_open, models
 
@@ -89,7 +90,9 @@ class Store:
     def get(self, identifier: str) -> Row:
         found = self._all(sa.select(cases).filter_by(id=identifier)) if identifier.isalnum() else []
         if not found:
-            raise Refusal(404, f"no review {quoted(identifier)}; it may have passed its retention")
+            raise HttpError(
+                404, f"no review {quoted(identifier)}; it may have passed its retention"
+            )
         return found[0]
 
     def image(self, identifier: str) -> bytes | None:
@@ -107,10 +110,12 @@ class Store:
         def queues() -> Iterator[sa.Select[Any]]:
             for deferred in {"deferred": [True], "audit": [False]}.get(kind or "", [True, False]):
                 waiting = sa.select(cases.c.id).filter_by(deferred=deferred).where(is_open, free)
-                own = [waiting.filter_by(model=n).order_by(cases.c.created).limit(1) for n in names]
+                by_model = [
+                    waiting.filter_by(model=n).order_by(cases.c.created).limit(1) for n in names
+                ]
                 heads = {
                     q: found[0].created
-                    for q in own
+                    for q in by_model
                     if (found := self._all(q.add_columns(cases.c.created)))
                 }
                 yield from sorted(heads, key=heads.__getitem__)
@@ -140,8 +145,8 @@ class Store:
                 time.time(),
             )
             if not overrule:
-                own = cases.c.reviewer == sa.bindparam("new_reviewer")
-                close = close.where(sa.or_(own, sa.func.coalesce(cases.c.lease_until, 0) < now))
+                held = cases.c.reviewer == sa.bindparam("new_reviewer")
+                close = close.where(sa.or_(held, sa.func.coalesce(cases.c.lease_until, 0) < now))
             close = close.values({name: sa.bindparam(f"new_{name}") for name in names})
             rows = [
                 {f"new_{name}": value for name, value in msgspec.structs.asdict(outcome).items()}

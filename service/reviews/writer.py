@@ -13,21 +13,22 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from demur.errors import DemurError
 from demur.io.tables.cells import DAY
 from demur.model import Model
-from demur.service.jobs import Job, Refusal
+from demur.service.errors import HttpError
+from demur.service.jobs import Job, error_reply
 from demur.service.logs import log, with_fields
-from demur.service.reviews.audits import Standing, measure
-from demur.service.reviews.database import StoreDown
+from demur.service.reviews.audits import Summary, measure
+from demur.service.reviews.database import StoreUnavailable
 from demur.service.reviews.store import Store
 from demur.service.settings import Settings
 
 Result = TypeVar("Result")
-PATIENCE_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS = 10, 2, 600
+TIMEOUT_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS = 10, 2, 600
 # Counting a large queue takes time, so it gets at most this share of it.
 COUNTING_SHARE, QUICK_SECONDS = 0.05, 0.1
-DOWN = "the review store is unavailable; retry shortly"
+UNAVAILABLE = "the review store is unavailable; retry shortly"
 
 
-class Waiting(NamedTuple):
+class Pending(NamedTuple):
     model: Model
     jobs: list[Job]
     reply: Callable[[list[Job]], None]
@@ -44,11 +45,11 @@ class ReviewWriter:
         self.is_up, self.stored, self.lost_audits = True, 0, 0
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="demur-commit")
         self._helpers = ThreadPoolExecutor(4, thread_name_prefix="demur-reviews")
-        self._waiting: list[Waiting] = []
-        self._committing: list[Waiting] | None = None
+        self._waiting: list[Pending] = []
+        self._committing: list[Pending] | None = None
         self._bytes, self._stalled = 0, False
-        self._counting: asyncio.Future[Standing | None] | None = None
-        self._counted: Standing | None = None
+        self._counting: asyncio.Future[Summary | None] | None = None
+        self._counted: Summary | None = None
         self._count_again = 0.0
 
     def close(self) -> None:
@@ -56,17 +57,17 @@ class ReviewWriter:
             threads.shutdown(wait=False, cancel_futures=True)
         self.store.close()
 
-    def keep(self, model: Model, jobs: list[Job], reply: Callable[[list[Job]], None]) -> None:
+    def submit(self, model: Model, jobs: list[Job], reply: Callable[[list[Job]], None]) -> None:
         """Calls `reply` once the jobs' cases are committed, or once they have a 503 instead."""
         size = sum(len(job.body) + len(job.reply.body if job.reply else b"") for job in jobs)
-        waiting = Waiting(model, jobs, reply, size)
+        waiting = Pending(model, jobs, reply, size)
         full = self._bytes > self.settings.max_queue_mb * 2**20
         if self._stalled or full:
             self._fail(
                 [waiting],
-                Refusal(503, DOWN)
+                HttpError(503, UNAVAILABLE)
                 if self._stalled
-                else Refusal(429, "the review store is behind; retry shortly"),
+                else HttpError(429, "the review store is behind; retry shortly"),
             )
             return
         self._bytes += size
@@ -77,12 +78,12 @@ class ReviewWriter:
         """Runs a function that uses the store."""
         running = asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
         try:
-            return await asyncio.wait_for(running, PATIENCE_SECONDS)
-        except (StoreDown, TimeoutError) as error:
-            self._note(error)
-            raise Refusal(503, DOWN) from None
+            return await asyncio.wait_for(running, TIMEOUT_SECONDS)
+        except (StoreUnavailable, TimeoutError) as error:
+            self._set_health(error)
+            raise HttpError(503, UNAVAILABLE) from None
 
-    async def standing(self) -> Standing | None:
+    async def summary(self) -> Summary | None:
         """The backlog and what the audits show, or None if the store does not say in time."""
         if self._counting is None or (
             self._counting.done() and time.monotonic() > self._count_again
@@ -92,25 +93,25 @@ class ReviewWriter:
         return self._counting.result() if self._counting.done() else self._counted
 
     async def metrics(self) -> list[Metric]:
-        standing = await self.standing()
+        summary = await self.summary()
         return [
             GaugeMetricFamily("demur_review_store_up", "0 while it fails.", self.is_up),
             CounterMetricFamily(
                 "demur_review_cases", "Cases that this replica stored.", self.stored
             ),
             CounterMetricFamily("demur_audits_lost", "Not stored, in an outage.", self.lost_audits),
-            *(standing.metrics() if standing else ()),
+            *(summary.metrics() if summary else ()),
         ]
 
-    async def keep_tidy(self) -> None:
+    async def purge_expired(self) -> None:
         kept = self.settings.retention_days * DAY
         while True:
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(HttpError):
                 while await self.call(self.store.purge, time.time() - kept):
                     pass
             await asyncio.sleep(min(PURGE_SECONDS, max(1, kept / 10)))
 
-    async def _count(self) -> Standing | None:
+    async def _count(self) -> Summary | None:
         started, settings = time.monotonic(), self.settings
         days = settings.retention_days * DAY, settings.audit_due_days * DAY
         try:
@@ -120,8 +121,8 @@ class ReviewWriter:
             # A store that can be read may still be full, so only a write shows that it is back.
             if not (self.is_up or self._stalled):
                 await self.call(self.store.prove_writable)
-                self._note(None)
-        except Refusal:
+                self._set_health(None)
+        except HttpError:
             self._counted = None
         return self._counted
 
@@ -130,10 +131,10 @@ class ReviewWriter:
             self._committing, self._waiting = self._waiting, []
             loop = asyncio.get_running_loop()
             work = loop.run_in_executor(self._writer, self._write, list(self._committing))
-            timer = loop.call_later(PATIENCE_SECONDS, self._give_up)
+            timer = loop.call_later(TIMEOUT_SECONDS, self._timed_out)
             work.add_done_callback(functools.partial(self._committed, timer))
 
-    def _write(self, group: list[Waiting]) -> int:
+    def _write(self, group: list[Pending]) -> int:
         for model in {waiting.model for waiting in group}:
             self.store.register(model.name, model.version, model.manifest)
         jobs = [job for waiting in group for job in waiting.jobs]
@@ -148,35 +149,35 @@ class ReviewWriter:
         group, self._committing, self._stalled = self._committing or [], None, False
         self._bytes -= sum(waiting.size for waiting in group)
         self._commit()
-        self._note(error := work.exception())
+        self._set_health(error := work.exception())
         if error is not None:
-            self._fail(group, Refusal(503, DOWN))
+            self._fail(group, HttpError(503, UNAVAILABLE))
             return
         self.stored += work.result()
         for waiting in group:
             waiting.reply(waiting.jobs)
 
-    def _give_up(self) -> None:
+    def _timed_out(self) -> None:
         """The write may yet commit. A retry under the same Idempotency-Key then adds nothing."""
         group = [*(self._committing or []), *self._waiting]
         self._committing, self._waiting, self._bytes, self._stalled = [], [], 0, True
-        self._note(TimeoutError())
-        self._fail(group, Refusal(503, DOWN))
+        self._set_health(TimeoutError())
+        self._fail(group, HttpError(503, UNAVAILABLE))
 
-    def _fail(self, group: list[Waiting], refusal: Refusal) -> None:
+    def _fail(self, group: list[Pending], refusal: HttpError) -> None:
         """No caller was promised an audit, so a request with nothing deferred is answered."""
         for waiting in group:
             for job in waiting.jobs:
                 if any(case.deferred for case in job.cases or ()):
-                    job.reply = refusal.reply()
+                    job.reply = error_reply(refusal)
                 else:
                     self.lost_audits += len(job.cases or ())
             waiting.reply(waiting.jobs)
 
-    def _note(self, error: BaseException | None) -> None:
+    def _set_health(self, error: BaseException | None) -> None:
         if error is None and not self.is_up:
             log.info("The review store is back")
         elif error is not None and self.is_up:
-            why = str(error) if isinstance(error, StoreDown) else type(error).__name__
+            why = str(error) if isinstance(error, StoreUnavailable) else type(error).__name__
             log.error("The review store is unavailable", extra=with_fields(why=why))
         self.is_up = error is None

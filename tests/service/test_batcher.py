@@ -111,13 +111,13 @@ class Recorder(list):
 
 
 def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
-    served, replies = (
+    batcher, replies = (
         Batcher(demur.load(folder / "braking.onnx", "cpu"), Settings(), Access(Settings())),
         Recorder(),
     )
 
     async def ask():
-        served.predict(served.instances, {}, body(), replies)
+        batcher.predict(batcher.instances, {}, body(), replies)
         await asyncio.sleep(0)
 
     asyncio.run(ask())
@@ -126,7 +126,7 @@ def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
 
 def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
     model = demur.load(folder / "braking.onnx", "cpu")
-    served, replies, answer = (
+    batcher, replies, answer = (
         Batcher(model, Settings(), Access(Settings())),
         Recorder(),
         model.answer,
@@ -140,7 +140,7 @@ def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
     async def ask():
         for speed in (50, 66, 70):
             content = json.dumps({"instances": [ORDINARY | {"speed_kmh": speed}]}).encode()
-            served.predict(served.instances, {}, content, replies)
+            batcher.predict(batcher.instances, {}, content, replies)
         while len(replies) < 3:
             await asyncio.sleep(0.01)
 
