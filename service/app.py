@@ -1,6 +1,7 @@
 """The FastAPI application. Its routes only hand predict requests to `Batcher.predict`."""
 
 import asyncio
+import contextlib
 import time
 from typing import Any
 
@@ -14,17 +15,18 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import demur
-from demur.errors import quoted
+from demur.errors import DemurError, quoted
 from demur.inputs.image import BOX_NAMES
 from demur.service.batcher import Batcher
 from demur.service.bodies import guarded
-from demur.service.errors import FAILED, HttpError
-from demur.service.jobs import Codec, Headers, Reply, error_reply
+from demur.service.errors import FAILED, HttpError, NotFound, Overloaded, RequestError, status_of
+from demur.service.jobs import Codec, Reply, error_reply
 from demur.service.limits import most_instances
 from demur.service.logs import REQUEST_ID, RequestLog, log, with_fields
+from demur.service.metrics import Scrape
 from demur.service.openapi import describe_api
 from demur.service.protocols.json import resembles_a_parameter
-from demur.service.registry import Registry
+from demur.service.state import Service
 
 CALLER_LEFT = 499
 SHUTTING_DOWN = "the service is shutting down; retry"
@@ -35,23 +37,32 @@ class AsgiCaller:
         self.replied: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
 
     def has_left(self) -> bool:
-        return self.replied.cancelled()
+        return self.replied.done()
 
     def reply(self, reply: Reply) -> None:
         if not self.replied.done():
             self.replied.set_result(reply)
 
+    async def wait(self, request: Request) -> Reply:
+        # With the body read, the next message can only be that the caller has left.
+        leaving = asyncio.ensure_future(request.receive())
+        leaving.add_done_callback(lambda _: self.reply(Reply(CALLER_LEFT, b"")))
+        try:
+            return await self.replied
+        finally:
+            leaving.cancel()
 
-def create_app(registry: Registry) -> ASGIApp:
+
+def create_app(service: Service) -> ASGIApp:
     app = FastAPI(title="demur", version=demur.__version__, openapi_url=None)
-    _add_predict_routes(app, registry)
-    app.include_router(_model_routes(registry))
-    _add_operations_routes(app, registry)
-    if registry.writer is not None:
+    _add_predict_routes(app, service)
+    app.include_router(_model_routes(service))
+    _add_operations_routes(app, service)
+    if service.writer is not None:
         from demur.service.reviews import api, page
 
-        app.include_router(api.router(registry, registry.writer))
-        app.include_router(page.router(registry, registry.writer))
+        app.include_router(api.router(service, service.writer))
+        app.include_router(page.router(service, service.writer))
     else:
 
         @app.api_route("/review", include_in_schema=False)
@@ -60,14 +71,15 @@ def create_app(registry: Registry) -> ASGIApp:
             raise HttpError(404, "this service keeps no reviews; start it with --reviews")
 
     @app.exception_handler(HttpError)
-    async def refused(request: Request, refusal: HttpError) -> Response:
-        registry.metrics.unrouted_errors[refusal.status] += 1
-        return _response(error_reply(refusal))
+    @app.exception_handler(DemurError)
+    async def rejected(request: Request, error: RequestError) -> Response:
+        service.unrouted_errors[status_of(error)] += 1
+        return _response(error_reply(error))
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> Response:
         first = error.errors()[0]
-        return await refused(request, HttpError(422, f"{first['loc'][-1]}: {first['msg']}"))
+        return await rejected(request, HttpError(422, f"{first['loc'][-1]}: {first['msg']}"))
 
     @app.exception_handler(ClientDisconnect)
     async def caller_left(request: Request, error: ClientDisconnect) -> Response:
@@ -75,25 +87,23 @@ def create_app(registry: Registry) -> ASGIApp:
 
     @app.exception_handler(Exception)
     async def failed(request: Request, error: Exception) -> Response:
-        return await refused(request, HttpError(500, FAILED))
+        return await rejected(request, HttpError(500, FAILED))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         asked = quoted(f"{request.method} {request.scope['path']}")
-        refusal = HttpError(error.status_code, f"{asked}: {error.detail}; /docs lists the routes")
-        response = await refused(request, refusal)
+        message = f"{asked}: {error.detail}; /docs lists the routes"
+        response = await rejected(request, HttpError(error.status_code, message))
         response.headers.update(error.headers or {})
         return response
 
-    return _with_request_ids(app, registry.requests)
+    return _with_request_ids(app, service.requests)
 
 
 def _with_request_ids(app: ASGIApp, requests: RequestLog) -> ASGIApp:
     async def named(scope: Scope, receive: Receive, send: Send) -> None:
-        request_id, started = (
-            requests.identify(dict(scope["headers"]).get(REQUEST_ID)),
-            time.monotonic(),
-        )
+        started = time.monotonic()
+        request_id = requests.identify(dict(scope["headers"]).get(REQUEST_ID))
         scope["headers"] = [*scope["headers"], (REQUEST_ID, request_id)]
 
         async def send_named(message: Message) -> None:
@@ -111,13 +121,13 @@ def _with_request_ids(app: ASGIApp, requests: RequestLog) -> ASGIApp:
     return named
 
 
-def _add_predict_routes(app: FastAPI, registry: Registry) -> None:
+def _add_predict_routes(app: FastAPI, service: Service) -> None:
     def find(request: Request) -> Batcher:
         try:
-            return registry.find(**{"name": None} | request.path_params)
-        except HttpError as refusal:
+            return service.registry.find(**{"name": None} | request.path_params)
+        except NotFound as error:
             # Which models there are is for those who have a key.
-            raise registry.access.to_predict(dict(request.scope["headers"])) or refusal from None
+            raise service.access.to_predict(dict(request.scope["headers"])) or error from None
 
     async def predict(request: Request) -> Response:
         batcher = find(request)
@@ -133,8 +143,9 @@ def _add_predict_routes(app: FastAPI, registry: Registry) -> None:
         app.add_route(path, infer, ["POST"], include_in_schema=False)
 
 
-def _model_routes(registry: Registry) -> APIRouter:
-    routes = APIRouter(dependencies=[guarded(registry.access.to_read)])
+def _model_routes(service: Service) -> APIRouter:
+    registry = service.registry
+    routes = APIRouter(dependencies=[guarded(service.access.to_read)])
 
     @routes.get("/v1/models", tags=["models"])
     async def list_models() -> dict[str, list[dict[str, Any]]]:
@@ -153,8 +164,8 @@ def _model_routes(registry: Registry) -> APIRouter:
             "ready": True,
             "example": model.manifest.example_instance(),
             "max_instances": most_instances(model.manifest),
-            "max_body_bytes": registry.settings.max_body_bytes,
-            "reviews": registry.writer is not None,
+            "max_body_bytes": service.settings.max_body_bytes,
+            "reviews": service.writer is not None,
         }
         return model.graph.describe(model.name) | serving
 
@@ -175,33 +186,33 @@ def _model_routes(registry: Registry) -> APIRouter:
     return routes
 
 
-def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
+def _add_operations_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health/live", tags=["operations"])
     @app.get("/v2/health/live", tags=["open inference"])
     async def live() -> dict[str, bool]:
         """Fails once a model no longer runs, as when its GPU has died."""
-        if not all(batcher.works for batcher in registry.models.values()):
+        if not all(batcher.works for batcher in service.registry.models.values()):
             raise HttpError(503, "a model no longer runs; restart the service")
-        return {"live": True, "ready": not registry.draining}
+        return {"live": True, "ready": not service.draining}
 
     @app.get("/health/ready", tags=["operations"])
     @app.get("/v2/health/ready", tags=["open inference"])
     async def ready() -> dict[str, bool]:
         """The port opens only once every model is loaded and warm."""
-        if registry.draining:
+        if service.draining:
             raise HttpError(503, SHUTTING_DOWN)
         return await live()
 
     @app.get("/metrics", tags=["operations"], response_class=Response)
     async def metrics() -> Response:
-        if registry.writer is not None:
-            registry.metrics.more = await registry.writer.metrics()
-        return Response(generate_latest(registry.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        reviews = [] if service.writer is None else await service.writer.metrics()
+        scrape = Scrape(service.registry, service.unrouted_errors, reviews)
+        return Response(generate_latest(scrape), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/openapi.json", include_in_schema=False)
     async def openapi(request: Request) -> dict[str, Any]:
-        trusted = registry.access.to_read(dict(request.scope["headers"])) is None
-        return describe_api(app, registry, with_models=trusted)
+        trusted = service.access.to_read(dict(request.scope["headers"])) is None
+        return describe_api(app, service, with_models=trusted)
 
     @app.get("/docs", include_in_schema=False)
     async def docs() -> Response:
@@ -214,50 +225,18 @@ def _add_operations_routes(app: FastAPI, registry: Registry) -> None:
 
 async def _predict(request: Request, batcher: Batcher, codec: Codec) -> Response:
     """Ignores Content-Type, since plain `curl -d` and Triton's client do not send a true one."""
-    try:
-        return _response(await _reply_to(request, batcher, codec))
-    except asyncio.CancelledError:
-        raise HttpError(503, SHUTTING_DOWN) from None
-
-
-async def _reply_to(request: Request, batcher: Batcher, codec: Codec) -> Reply:
     headers, caller = dict(request.scope["headers"]), AsgiCaller()
     try:
         for name in request.query_params:
             if name in BOX_NAMES or resembles_a_parameter(name):
                 raise HttpError(422, f"{quoted(name)} is not read from the URL; put it in the JSON")
-        batcher.predict(codec, headers, await _receive(request, batcher, headers), caller)
-    except HttpError as refusal:
-        batcher.refuse(refusal, caller)
-        return caller.replied.result()
-    # With the body read, the next message can only be that the caller has left.
-    leaving = asyncio.ensure_future(request.receive())
-    try:
-        awaited: list[asyncio.Future[Any]] = [caller.replied, leaving]
-        await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        leaving.cancel()
-        caller.replied.cancel()
-    if caller.has_left():
-        raise ClientDisconnect
-    return caller.replied.result()
-
-
-async def _receive(request: Request, batcher: Batcher, headers: Headers) -> bytes:
-    """The body, unless a limit is passed before it starts or while it arrives."""
-    body, stream = bytearray(), request.stream()
-    declared = int(headers.get(b"content-length", 0))
-    try:
-        while (refusal := batcher.admit(headers, max(declared, len(body)))) is None:
-            if not (chunk := await anext(stream)):
-                return bytes(body)
-            body += chunk
-            batcher.uploading += len(chunk)
-        raise refusal
-    finally:
-        batcher.uploading -= len(body)
-        body.clear()
-        await stream.aclose()
+        async with contextlib.aclosing(request.stream()) as stream:
+            batcher.predict(codec, headers, await batcher.receive(headers, stream), caller)
+        return _response(await caller.wait(request))
+    except (HttpError, Overloaded) as error:
+        return _response(batcher.reject(error))
+    except asyncio.CancelledError:
+        raise HttpError(503, SHUTTING_DOWN) from None
 
 
 def _response(reply: Reply) -> Response:

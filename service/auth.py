@@ -37,18 +37,18 @@ class Access:
 
     def to_predict(self, headers: Headers) -> HttpError | None:
         if self.api_keys:
-            return _refusal(_request_key(headers), self.api_keys, "an API key")
+            return _check_key(headers, self.api_keys, "an API key")
         return from_another_site(headers) if b"origin" in headers else None
 
     def to_read(self, headers: Headers) -> HttpError | None:
         """Models and decisions, which both kinds of key may see."""
         if self.api_keys:
-            return _refusal(_request_key(headers), self.api_keys + self.review_keys, "a key")
+            return _check_key(headers, self.api_keys + self.review_keys, "a key")
         return None
 
     def to_review(self, headers: Headers) -> HttpError | None:
         if self.review_keys:
-            return _refusal(_request_key(headers), self.review_keys, "a review key")
+            return _check_key(headers, self.review_keys, "a review key")
         return None
 
     def to_see_cases(self, headers: Headers) -> HttpError | None:
@@ -64,7 +64,7 @@ class Access:
         if not self.review_keys:
             return f"{quote(name, safe='')}:"
         given = key.strip().encode()
-        if _refusal(given, self.review_keys, "") is not None:
+        if not _is_one_of(given, self.review_keys):
             return None
         return f"{quote(name, safe='')}:{_signature(name, given)}"
 
@@ -96,12 +96,9 @@ def _keys(text: str, option: str) -> list[bytes]:
     return [key.encode() for key in keys]
 
 
-def _request_key(headers: Headers) -> bytes:
+def _check_key(headers: Headers, keys: list[bytes], what: str) -> HttpError | None:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    return (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
-
-
-def _refusal(given: bytes, keys: list[bytes], what: str) -> HttpError | None:
+    given = (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
     if _is_one_of(given, keys):
         return None
     return HttpError(401, f"{'that is not' if given else 'this needs'} {what}; {_HOW}")

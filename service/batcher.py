@@ -4,10 +4,9 @@ import asyncio
 import collections
 import functools
 import time
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from demur.inputs.columns import Rows
 from demur.inputs.image import ImageInput
@@ -15,8 +14,8 @@ from demur.model import Model
 from demur.runtime.environment import cpu_limit
 from demur.service import batches
 from demur.service.auth import Access
-from demur.service.errors import HttpError
-from demur.service.jobs import Caller, Codec, Headers, Job, error_reply
+from demur.service.errors import HttpError, Overloaded, RequestError, status_of
+from demur.service.jobs import Caller, Codec, Headers, Job, Reply, error_reply
 from demur.service.limits import most_instances, too_large
 from demur.service.metrics import ModelMetrics
 from demur.service.protocols.instances import instances_codec
@@ -41,19 +40,26 @@ WARM_UP_ROWS = 128
 
 class Batcher:
     def __init__(
-        self, model: Model, settings: Settings, access: Access, writer: "ReviewWriter | None" = None
+        self,
+        model: Model,
+        settings: Settings,
+        access: Access,
+        writer: "ReviewWriter | None" = None,
+        replaces: "Batcher | None" = None,
     ) -> None:
-        self.model, self.metrics, self.works = model, ModelMetrics(model), True
-        self._access, self._writer = access, writer
-        self._capture = None if writer is None else Capture(model, settings.audit_share)
-        self.instances, self.inference = (
-            instances_codec(model),
-            InferenceCodec(model, writer is not None),
-        )
+        self.model, self.works, self._access, self._writer = model, True, access, writer
+        self.metrics: ModelMetrics = ModelMetrics([model.name, model.manifest.sampling])
+        # A new version carries on its model's counts, unless its labels differ.
+        if replaces is not None and replaces.metrics.labels == self.metrics.labels:
+            self.metrics = replaces.metrics
+        capture = None if writer is None else Capture(model, settings.audit_share)
+        self._answer = functools.partial(batches.answer, model, capture)
+        self.instances = instances_codec(model)
+        self.inference = InferenceCodec(model, writer is not None)
         self._most_body = settings.max_body_bytes
         self._most_queued = int(settings.max_queue_mb * 2**20)
         self._most_uploading = max(self._most_queued, self._most_body)
-        self.uploading = 0
+        self._uploading = 0
         """Bytes received of large bodies that are not yet whole."""
         self._inline_rows, self._batch_jobs = _warm_up(model)
         # A few bytes of an image can take long to decode.
@@ -62,32 +68,47 @@ class Batcher:
         )
         self._arrivals: list[Job] = []
         self._queue: collections.deque[Job] = collections.deque()
+        self.queued_bytes = 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-model")
         self._running = False
 
-    def admit(self, headers: Headers, size: int) -> HttpError | None:
-        """Why a request with this many bytes would be refused. Ask while reading many."""
-        if (refusal := self._access.to_predict(headers)) is not None:
-            return refusal
+    def _admit(self, headers: Headers, size: int) -> RequestError | None:
+        """Why a request with this many bytes would be refused."""
+        if (error := self._access.to_predict(headers)) is not None:
+            return error
         if size > self._most_body:
             return too_large(self._most_body)
-        uploads_full = size > SMALL_UPLOAD_BYTES and self.uploading > self._most_uploading
-        if self.metrics.queue_bytes >= self._most_queued or uploads_full:
-            return HttpError(429, f"the queue for {self.model.name} is full; retry shortly")
+        uploads_full = size > SMALL_UPLOAD_BYTES and self._uploading > self._most_uploading
+        if self.queued_bytes >= self._most_queued or uploads_full:
+            return Overloaded(f"the queue for {self.model.name} is full; retry shortly")
         if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
             return HttpError(
                 415, "compressed bodies are not read; send it without Content-Encoding"
             )
         return None
 
-    def refuse(self, refusal: HttpError, caller: Caller) -> None:
-        self.metrics.errors[refusal.status] += 1
-        caller.reply(error_reply(refusal))
+    async def receive(self, headers: Headers, stream: AsyncIterator[bytes]) -> bytes:
+        """A request's body, unless a limit is passed before it starts or while it arrives."""
+        body, declared = bytearray(), int(headers.get(b"content-length", 0))
+        try:
+            while (error := self._admit(headers, max(declared, len(body)))) is None:
+                if not (chunk := await anext(stream)):
+                    return bytes(body)
+                body += chunk
+                self._uploading += len(chunk)
+            raise error
+        finally:
+            self._uploading -= len(body)
+            body.clear()
+
+    def reject(self, error: RequestError) -> Reply:
+        self.metrics.errors[status_of(error)] += 1
+        return error_reply(error)
 
     def predict(self, codec: Codec, headers: Headers, body: bytes, caller: Caller) -> None:
         """Replies to the caller once, unless it leaves first. Call it on the event loop."""
-        if (refusal := self.admit(headers, len(body))) is not None:
-            self.refuse(refusal, caller)
+        if (error := self._admit(headers, len(body))) is not None:
+            caller.reply(self.reject(error))
             return
         if not self._arrivals:
             # This runs once the loop has read all that is ready, so nothing waits for company.
@@ -113,38 +134,33 @@ class Batcher:
             for job in small:
                 self._enqueue(job)
         elif small:
-            self._finish(small, batches.answer(self.model, self._capture, small))
+            self._finish(small, self._answer(small))
         if self._queue:
             self._run_queue()
 
     def _enqueue(self, job: Job) -> None:
-        if (refusal := self.admit(job.headers, len(job.body))) is not None:
-            self.refuse(refusal, job.caller)
+        if (error := self._admit(job.headers, len(job.body))) is not None:
+            job.caller.reply(self.reject(error))
         else:
             self._queue.append(job)
-            self.metrics.queue_bytes += len(job.body) + REQUEST_BYTES
+            self.queued_bytes += len(job.body) + REQUEST_BYTES
 
     def _run_queue(self) -> None:
+        if self._running:
+            return
         jobs: list[Job] = []
         taken = 0
-        while (
-            self._queue
-            and not self._running
-            and taken < BATCH_BYTES
-            and len(jobs) < self._batch_jobs
-        ):
+        while self._queue and taken < BATCH_BYTES and len(jobs) < self._batch_jobs:
             job = self._queue.popleft()
-            self.metrics.queue_bytes -= len(job.body) + REQUEST_BYTES
+            self.queued_bytes -= len(job.body) + REQUEST_BYTES
             if job.caller.has_left():
                 self.metrics.abandoned_requests += 1
             else:
                 jobs.append(job)
                 taken += len(job.body)
         if jobs:
-            self._running, loop = True, asyncio.get_running_loop()
-            work = loop.run_in_executor(
-                self._thread, batches.answer, self.model, self._capture, jobs
-            )
+            self._running = True
+            work = asyncio.get_running_loop().run_in_executor(self._thread, self._answer, jobs)
             work.add_done_callback(functools.partial(self._returned, jobs))
 
     def _returned(self, jobs: list[Job], work: asyncio.Future[batches.BatchStats]) -> None:
@@ -193,17 +209,14 @@ def _warm_up(model: Model) -> tuple[int, int]:
 
     def seconds(rows: int) -> float:
         windows = None if example.windows is None else example.windows.repeat(rows, axis=0)
-        repeated, started = (
-            Rows(example.values.repeat(rows, axis=0), {}, windows),
-            time.perf_counter(),
-        )
+        repeated = Rows(example.values.repeat(rows, axis=0), {}, windows)
+        started = time.perf_counter()
         model.answer(repeated)
         return time.perf_counter() - started
 
     one = min(seconds(1) for _ in range(3))
-    count = int(
-        np.clip(BATCH_SECONDS / one, 2, min(WARM_UP_ROWS, max(2, most_instances(model.manifest))))
-    )
+    most = min(WARM_UP_ROWS, most_instances(model.manifest))
+    count = max(2, min(int(BATCH_SECONDS / one), most))
     each = max(min(seconds(count) for _ in range(3)) - one, 1e-6) / (count - 1)
     in_batch = max(cpu_limit(), int(BATCH_SECONDS / each))
     if model.device != "cpu" or one > INLINE_SECONDS:

@@ -48,10 +48,8 @@ def decode(model: Model, job: Job) -> None:
             row, problem = min(request.problems.items())
             raise DemurError(problem.at(f"instance {row}"))
         job.request = request
-    except HttpError as refusal:
-        job.reply = error_reply(refusal)
-    except DemurError as error:
-        job.reply = error_reply(HttpError(422, str(error)))
+    except (HttpError, DemurError) as error:
+        job.reply = error_reply(error)
     except Exception:
         _fail(model, job)
 
@@ -93,21 +91,16 @@ def _answer(
     before = time.perf_counter()
     predictions = model.answer(rows)
     seconds = time.perf_counter() - before
-    shared, decisions, details = (
-        Results(predictions),
-        predictions.codes.tobytes(),
-        predictions.details,
-    )
+    shared, details = Results(predictions), predictions.details
+    decisions = predictions.codes.tobytes()
     start, answered, dry_run, counted, spans = 0, 0, 0, [], []
     audits = b"" if capture is None else capture.audits(len(decisions))
     for job, request in ready:
         first, start = start, start + request.rows
         if details and not _defers_invalid(request):
-            invalid = next((row for row in range(first, start) if row in details), None)
-            if invalid is not None:
-                job.reply = error_reply(
-                    HttpError(422, f"instance {invalid - first}, {details[invalid]}")
-                )
+            bad = next((row for row in range(first, start) if row in details), None)
+            if bad is not None:
+                job.reply = error_reply(DemurError(f"instance {bad - first}, {details[bad]}"))
                 continue
         result, at, codes = shared, first, decisions[first:start]
         if request.limits:

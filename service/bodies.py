@@ -14,15 +14,15 @@ from demur.service.settings import Settings
 
 def guarded(check: Callable[[Headers], HttpError | None]) -> Any:
     async def guard(request: Request) -> None:
-        if (refusal := check(dict(request.scope["headers"]))) is not None:
-            raise refusal
+        if (error := check(dict(request.scope["headers"]))) is not None:
+            raise error
 
     return Depends(guard)
 
 
-async def whole_body(request: Request, settings: Settings) -> bytes:
-    if (refusal := from_another_site(dict(request.scope["headers"]))) is not None:
-        raise refusal
+async def read_body(request: Request, settings: Settings) -> bytes:
+    if (error := from_another_site(dict(request.scope["headers"]))) is not None:
+        raise error
     body, most = bytearray(), settings.max_body_bytes
     if int(request.headers.get("content-length", 0)) > most:
         raise too_large(most)

@@ -1,68 +1,31 @@
-"""Hands plain predict requests straight to `Batcher.predict`, with no ASGI scope or task.
-
-Anything unusual goes down uvicorn's normal path, to FastAPI and then the same function.
-"""
+"""uvicorn's HTTP/1.1 connection, with limits on time, head size and pipelining."""
 
 import asyncio
 import math
 import time
-from typing import Any, ClassVar, cast
+from typing import Any
 
 import httptools
-import msgspec
 from uvicorn.protocols.http.httptools_impl import (
     STATUS_LINE,
     HttpToolsProtocol,
     RequestResponseCycle,
 )
 
-from demur.service.batcher import SMALL_UPLOAD_BYTES, Batcher
 from demur.service.errors import HttpError
-from demur.service.jobs import Codec, Reply, error_reply
-from demur.service.logs import REQUEST_ID
-from demur.service.registry import Registry
+from demur.service.fast_path import Exchange, begin_exchange
+from demur.service.jobs import Reply, error_reply
+from demur.service.state import Service
 
-UNUSUAL_HEADERS = frozenset({b"expect", b"transfer-encoding"})
 MOST_HEAD_BYTES = 64 << 10
 MOST_PIPELINED = 2_048
 
 
-class Exchange(msgspec.Struct):
-    """One request on the fast path.
-
-    It stands in for uvicorn's request cycle, so that uvicorn queues pipelined requests behind
-    it and waits for it at shutdown.
-    """
-
-    connection: "HttpProtocol"
-    route: tuple[Batcher, Codec]
-    fields: dict[bytes, bytes]
-    chunks: list[bytes]
-    request_id: bytes
-    started: float
-    disconnected: bool = False
-    response_started: bool = False
-    response_complete: bool = False
-    keep_alive: bool = True
-    more_body: bool = True
-    message_event: ClassVar[asyncio.Event] = asyncio.Event()
-
-    def has_left(self) -> bool:
-        return self.connection.transport.is_closing()
-
-    def reply(self, reply: Reply) -> None:
-        self.response_started = self.response_complete = True
-        self.connection.send(reply, self.keep_alive, self.request_id)
-        if reply.status != 200 or self.connection.requests.everything:
-            route = f"predict {self.route[0].model.name}"
-            self.connection.requests.record(self.request_id, route, reply.status, self.started)
-
-
 class HttpProtocol(HttpToolsProtocol):
-    def __init__(self, registry: Registry, **arguments: Any) -> None:
+    def __init__(self, service: Service, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._registry, self._routes, self.requests = registry, registry.routes, registry.requests
-        self._request_seconds = registry.settings.request_seconds
+        self.service, self.requests = service, service.requests
+        self._request_seconds = service.settings.request_seconds
         self._begun = math.inf
         """When the request that is arriving began to."""
         self._exchange: Exchange | None = None
@@ -72,9 +35,8 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._watchdog = self.loop.call_later(
-            min(self.timeout_keep_alive, self._request_seconds), self._close_if_stalled
-        )
+        delay = min(self.timeout_keep_alive, self._request_seconds)
+        self._watchdog = self.loop.call_later(delay, self._close_if_stalled)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._watchdog.cancel()
@@ -102,11 +64,11 @@ class HttpProtocol(HttpToolsProtocol):
         if self._head_bytes > MOST_HEAD_BYTES:
             self._reject(HttpError(431, "the request's headers are over 64 KB"))
 
-    def _reject(self, refusal: HttpError) -> None:
+    def _reject(self, error: HttpError) -> None:
         request_id = self.requests.identify(None)
-        self._registry.metrics.unrouted_errors[refusal.status] += 1
-        self.requests.record(request_id, "", refusal.status, min(self._begun, self._active))
-        self.send(error_reply(refusal), False, request_id)
+        self.service.unrouted_errors[error.status] += 1
+        self.requests.record(request_id, "", error.status, min(self._begun, self._active))
+        self.send(error_reply(error), False, request_id)
 
     def _head_without_upgrade(self) -> bytes:
         method = self.parser.get_method().replace(b"CONNECT", b"GET")
@@ -121,23 +83,11 @@ class HttpProtocol(HttpToolsProtocol):
         self.headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        route, fields, parser = self._routes.get(self.url), dict(self.headers), self.parser
-        if parser.should_upgrade():
+        if self.parser.should_upgrade():
             return
-        if (
-            route is not None
-            and (self.cycle is None or self.cycle.response_complete)
-            and not self.flow.write_paused
-            and self._active < self.deadline
-            and UNUSUAL_HEADERS.isdisjoint(fields)
-            and parser.get_method() == b"POST"
-            and parser.should_keep_alive()
-            and parser.get_http_version() == "1.1"
-            and int(fields.get(b"content-length", 0)) <= SMALL_UPLOAD_BYTES
-        ):
-            request_id = fields[REQUEST_ID] = self.requests.identify(fields.get(REQUEST_ID))
-            self._exchange = Exchange(self, route, fields, [], request_id, self._active)
-            self.cycle = cast(Any, self._exchange)
+        self._exchange = exchange = begin_exchange(self, self._active)
+        if exchange is not None:
+            self.cycle = exchange  # type: ignore[assignment]
             return
         if len(self.pipeline) >= MOST_PIPELINED:
             self.transport.abort()
@@ -159,13 +109,10 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes, self._begun = 0, math.inf
-        if (exchange := self._exchange) is None:
-            if not self.parser.should_upgrade():
-                super().on_message_complete()
-            return
-        batcher, codec = exchange.route
-        body, exchange.chunks, exchange.more_body = b"".join(exchange.chunks), [], False
-        batcher.predict(codec, exchange.fields, body, exchange)
+        if self._exchange is not None:
+            self._exchange.submit()
+        elif not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def send(self, reply: Reply, keep_alive: bool, request_id: bytes) -> None:
         if self.transport.is_closing():
@@ -174,15 +121,9 @@ class HttpProtocol(HttpToolsProtocol):
         if self._heads[0] is not defaults or self._heads[1] is not reply.headers:
             lines = b"".join(b"%s: %s\r\n" % header for header in (*defaults, *reply.headers))
             self._heads = defaults, reply.headers, lines
+        status, lines, body = STATUS_LINE[reply.status], self._heads[2], reply.body
         closing = b"" if keep_alive else b"connection: close\r\n"
-        parts = (
-            STATUS_LINE[reply.status],
-            self._heads[2],
-            closing,
-            request_id,
-            len(reply.body),
-            reply.body,
-        )
+        parts = status, lines, closing, request_id, len(body), body
         self.transport.write(b"%s%s%sx-request-id: %s\r\ncontent-length: %d\r\n\r\n%s" % parts)
         self._active = time.monotonic()
         if not keep_alive:
@@ -202,8 +143,8 @@ class HttpProtocol(HttpToolsProtocol):
         """One timer for a client that stops sending or reading, in place of one per request."""
         unsent, cycle = self.transport.get_write_buffer_size(), self.cycle
         whole = cycle is not None and not cycle.response_complete and not cycle.more_body
-        our_turn = whole or bool(self.pipeline)
-        if unsent != self._unsent or (our_turn and not unsent):
+        server_is_working = whole or bool(self.pipeline)
+        if unsent != self._unsent or (server_is_working and not unsent):
             self._active, self._unsent = time.monotonic(), unsent
         now = time.monotonic()
         if self.pipeline and self._begun < now:
@@ -214,9 +155,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.transport.abort()
             return
         if to_arrive <= 0:
-            self._reject(
-                HttpError(408, f"the request took over {self._request_seconds:g} s to arrive")
-            )
-        self._watchdog = self.loop.call_later(
-            max(min(left, to_arrive), 0.05), self._close_if_stalled
-        )
+            message = f"the request took over {self._request_seconds:g} s to arrive"
+            self._reject(HttpError(408, message))
+        delay = max(min(left, to_arrive), 0.05)
+        self._watchdog = self.loop.call_later(delay, self._close_if_stalled)

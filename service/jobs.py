@@ -10,7 +10,7 @@ from demur.arrays import Floats
 from demur.inputs.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
-from demur.service.errors import HttpError
+from demur.service.errors import RequestError, status_of
 from demur.service.reviews.sent import Sent
 
 Headers = Mapping[bytes, bytes]
@@ -23,10 +23,10 @@ class Reply(msgspec.Struct, gc=False):
     headers: tuple[tuple[bytes, bytes], ...] = ((b"content-type", b"application/json"),)
 
 
-def error_reply(error: HttpError) -> Reply:
+def error_reply(error: RequestError) -> Reply:
     # A lone surrogate from a request's JSON has no UTF-8 form.
     message = str(error).encode(errors="replace").decode()
-    reply = Reply(error.status, msgspec.json.encode({"error": message}))
+    reply = Reply(status_of(error), msgspec.json.encode({"error": message}))
     if reply.status in (429, 503):
         reply.headers += ((b"retry-after", b"1"),)
     elif reply.status == 401:

@@ -59,10 +59,9 @@ class RequestLog:
         self._written += status >= 400
         if self.everything or (status >= 400 and self._written <= FAILURES_PER_SECOND):
             fields = {"request_id": request_id.decode(), "route": route, "status": status}
+            fields["ms"] = round((now - started) * 1e3, 2)
             level = logging.ERROR if status >= 500 else logging.INFO
-            log.log(
-                level, "Answered", extra=with_fields(**fields, ms=round((now - started) * 1e3, 2))
-            )
+            log.log(level, "Answered", extra=with_fields(**fields))
 
 
 def with_fields(**fields: object) -> dict[str, object]:

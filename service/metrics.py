@@ -3,19 +3,22 @@
 import bisect
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from demur.arrays import Floats
-from demur.model import Model
 from demur.policy import REASONS
+
+if TYPE_CHECKING:
+    from demur.service.registry import Registry
 
 SECONDS = [round(step * 10.0**power, 6) for power in range(-4, 2) for step in (1, 2.5, 5)]
 SIZES = [2**power for power in range(17)]
@@ -69,8 +72,8 @@ class Histogram:
 
 
 class ModelMetrics:
-    def __init__(self, model: Model) -> None:
-        self.model, self.labels = model, [model.name, model.manifest.sampling]
+    def __init__(self, labels: list[str]) -> None:
+        self.labels = labels
         self.request_duration_seconds = Histogram(SECONDS)
         self.inference_duration_seconds = Histogram(SECONDS)
         self.queue_wait_seconds = Histogram(SECONDS)
@@ -79,7 +82,6 @@ class ModelMetrics:
         self._uncounted: list[Floats] = []
         self.predictions = self.dry_run_predictions = self.abandoned_requests = 0
         self.busy_seconds = 0.0
-        self.queue_bytes = 0
         self.by_code = [0] * len(REASONS)
         self.errors = collections.Counter(dict.fromkeys((400, 401, 413, 422, 429, 500, 503), 0))
 
@@ -90,68 +92,48 @@ class ModelMetrics:
             self._uncounted = []
 
 
-class Metrics(Collector):
-    def __init__(self) -> None:
-        self._by_name: dict[str, ModelMetrics] = {}
-        self._models = self._by_name.values()
-        self.unrouted_errors = collections.Counter({404: 0})
-        self.model_reloads = {"loaded": 0, "refused": 0}
-        self.refused_files: set[Path] = set()
-        self.more: Iterable[Metric] = ()
-        """From the review queue, for the scrape that is under way."""
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-        ProcessCollector(registry=self.registry)
-
-    def of(self, model: Model) -> ModelMetrics:
-        """A new version carries on its model's counts, unless its labels differ."""
-        metrics, new = self._by_name.get(model.name), ModelMetrics(model)
-        metrics = self._by_name[model.name] = (
-            metrics if metrics and metrics.labels == new.labels else new
-        )
-        metrics.model = model
-        return metrics
+@dataclass
+class Scrape(Collector):
+    registry: "Registry"
+    unrouted_errors: Mapping[int, int]
+    reviews: list[Metric]
 
     def collect(self) -> Iterator[Metric]:
-        for metrics in self._models:
+        models = [batcher.metrics for batcher in self.registry.models.values()]
+        for metrics in models:
             metrics.observe_novelty([], now=True)
         for name, meaning in HISTOGRAMS.items():
             histogram = HistogramMetricFamily(f"demur_{name}", meaning, labels=LABELS)
-            for metrics in self._models:
+            for metrics in models:
                 counts = getattr(metrics, name)
                 histogram.add_metric(metrics.labels, counts.buckets(), counts.total)
             yield histogram
         for name, meaning in COUNTERS.items():
             counter = CounterMetricFamily(f"demur_{name}", meaning, labels=LABELS)
-            for metrics in self._models:
+            for metrics in models:
                 counter.add_metric(metrics.labels, getattr(metrics, name))
             yield counter
 
-        deferred = CounterMetricFamily(
-            "demur_deferred", "Instances deferred.", labels=[*LABELS, "reason"]
-        )
+        by_reason, by_version = [*LABELS, "reason"], [*LABELS, "version", "method", "device"]
+        deferred = CounterMetricFamily("demur_deferred", "Instances deferred.", labels=by_reason)
         errors = CounterMetricFamily("demur_errors", "Error replies.", labels=[*LABELS, "status"])
         queued = GaugeMetricFamily("demur_queue_bytes", "Requests waiting.", labels=LABELS)
-        info = GaugeMetricFamily(
-            "demur_model_info", "Always 1.", labels=[*LABELS, "version", "method", "device"]
-        )
-        for metrics in self._models:
+        info = GaugeMetricFamily("demur_model_info", "Always 1.", labels=by_version)
+        for batcher in self.registry.models.values():
+            model, metrics, labels = batcher.model, batcher.metrics, batcher.metrics.labels
             for reason, count in zip(REASONS, metrics.by_code, strict=True):
                 if reason:
-                    deferred.add_metric([*metrics.labels, reason], count)
+                    deferred.add_metric([*labels, reason], count)
             for status, count in metrics.errors.items():
-                errors.add_metric([*metrics.labels, str(status)], count)
-            queued.add_metric(metrics.labels, metrics.queue_bytes)
-            model = metrics.model
-            info.add_metric(
-                [*metrics.labels, model.version, model.manifest.method, model.device], 1
-            )
+                errors.add_metric([*labels, str(status)], count)
+            queued.add_metric(labels, batcher.queued_bytes)
+            info.add_metric([*labels, model.version, model.manifest.method, model.device], 1)
         for status, count in self.unrouted_errors.items():
             errors.add_metric(["", "", str(status)], count)
         reloads = CounterMetricFamily("demur_model_reloads", "Changed files.", labels=["result"])
-        for result, count in self.model_reloads.items():
+        for result, count in self.registry.reloads.items():
             reloads.add_metric([result], count)
-        refused = GaugeMetricFamily(
-            "demur_model_files_refused", "Refused, and still there.", len(self.refused_files)
-        )
-        yield from (deferred, errors, queued, info, reloads, refused, *self.more)
+        refused = len(self.registry.refused_files)
+        yield GaugeMetricFamily("demur_model_files_refused", "Refused, and still there.", refused)
+        yield from (deferred, errors, queued, info, reloads, *self.reviews)
+        yield from ProcessCollector(registry=None).collect()

@@ -16,7 +16,7 @@ from demur.service.jobs import Parameters
 from demur.service.limits import most_instances
 from demur.service.protocols.open_inference import InferReply, InferRequest
 from demur.service.protocols.tensor_inputs import datatype_of
-from demur.service.registry import Registry, infer_path, predict_path
+from demur.service.state import Service, infer_path, predict_path
 from demur.text.summary import column_words, method_line, policy_line
 
 Schema = dict[str, Any]
@@ -38,7 +38,7 @@ class Error(msgspec.Struct):
     error: str
 
 
-def describe_api(app: FastAPI, registry: Registry, with_models: bool) -> Schema:
+def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
     """A caller without a key is told nothing of the models."""
     document = get_openapi(title=app.title, version=app.version, routes=app.routes)
     kinds = [Parameters, PredictReply, InferRequest, InferReply, Error]
@@ -49,11 +49,11 @@ def describe_api(app: FastAPI, registry: Registry, with_models: bool) -> Schema:
     for operation in (own for path in document["paths"].values() for own in path.values()):
         operation["responses"].pop("422", None)
         operation["responses"]["default"] = _response("What is wrong, and what to do.", Error)
-    if registry.access.api_keys:
+    if service.access.api_keys:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
     paths = {} if with_models else {"/v1/models/{name}:predict": _any_model()}
-    for name, served in registry.models.items() if with_models else ():
+    for name, served in service.registry.models.items() if with_models else ():
         model = served.model
         request = {
             "schema": _request(model),
@@ -63,7 +63,7 @@ def describe_api(app: FastAPI, registry: Registry, with_models: bool) -> Schema:
         if isinstance(model.manifest.input, ImageInput):
             file = {"schema": {"type": "string", "format": "binary"}}
             paths[predict_path(name)]["post"]["requestBody"]["content"]["image/*"] = file
-        if name == registry.default:
+        if name == service.registry.default:
             paths["/predict"] = paths[predict_path(name)]
         tensors = {"schema": _reference(InferRequest), "example": _infer_example(model)}
         infer = _operation(model, "open inference", tensors, InferReply)

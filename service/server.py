@@ -9,18 +9,22 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 import uvicorn
 
 from demur.errors import DemurError
 from demur.io.files import PathLike
+from demur.model import load
 from demur.service.app import create_app
 from demur.service.auth import Access
+from demur.service.batcher import Batcher
 from demur.service.http_protocol import HttpProtocol
 from demur.service.logs import log, start_logging
 from demur.service.registry import Registry
 from demur.service.settings import Settings
+from demur.service.state import Service
 
 SHUTDOWN_SECONDS = 25
 # At shutdown, an open connection has this long to deliver a request that is on its way.
@@ -28,22 +32,23 @@ LAST_CALL_SECONDS = 1.0
 BACKLOG = 2_048
 
 
-class PromptServer(uvicorn.Server):
+class Server(uvicorn.Server):
     """Takes in every waiting connection ten times a second, and before it stops listening.
 
     uvloop accepts one for each turn of the loop. Under overload turns are long, and a health
     probe would wait for seconds behind a crowd that is still connecting.
     """
 
-    def __init__(self, config: uvicorn.Config, listener: socket.socket, registry: Registry) -> None:
+    def __init__(self, config: uvicorn.Config, listener: socket.socket, service: Service) -> None:
         super().__init__(config)
-        self._listener, self._registry = listener, registry
+        self._listener, self._service = listener, service
         listener.setblocking(False)
 
     async def main_loop(self) -> None:
-        writer = self._registry.writer
-        background = [self._registry.watch(), *([] if writer is None else [writer.purge_expired()])]
-        tasks = list(map(asyncio.create_task, background))
+        service = self._service
+        tasks = [asyncio.create_task(service.registry.watch(service.update_routes))]
+        if service.writer is not None:
+            tasks.append(asyncio.create_task(service.writer.purge_expired()))
         await super().main_loop()
         for task in tasks:
             task.cancel()
@@ -54,10 +59,10 @@ class PromptServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         log.info("Draining")
-        self._registry.draining = self.server_state.lame_duck = True
+        self._service.draining = self.server_state.lame_duck = True
         for connection in list(self.server_state.connections):
             connection.retire(within=0)
-        await self._wait(self._registry.settings.drain_seconds, lambda: True)
+        await self._wait(self._service.settings.drain_seconds, lambda: True)
         waiting = self._waiting()
         for server in self.servers:
             server.close()
@@ -79,12 +84,8 @@ class PromptServer(uvicorn.Server):
         return accepted
 
     async def _join(self, accepted: list[socket.socket]) -> None:
-        protocol = functools.partial(
-            cast(Any, self.config.http),
-            config=self.config,
-            server_state=self.server_state,
-            app_state={},
-        )
+        shared = {"config": self.config, "server_state": self.server_state, "app_state": {}}
+        protocol = functools.partial(HttpProtocol, self._service, **shared)
         loop = asyncio.get_running_loop()
         joining = [loop.connect_accepted_socket(protocol, client) for client in accepted]
         await asyncio.gather(*joining, return_exceptions=True)
@@ -99,11 +100,15 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
             from demur.service.reviews.writer import ReviewWriter
 
             writer = stack.enter_context(contextlib.closing(ReviewWriter(settings)))
-        registry = Registry(paths, settings, access, writer)
+
+        def load_batcher(path: Path, replaces: Batcher | None) -> Batcher:
+            return Batcher(load(path, settings.device), settings, access, writer, replaces)
+
+        service = Service(settings, access, Registry(paths, load_batcher), writer)
         listener = stack.enter_context(_listen(settings))
         config = uvicorn.Config(
-            create_app(registry),
-            http=cast(Any, functools.partial(HttpProtocol, registry)),
+            create_app(service),
+            http=cast(Any, functools.partial(HttpProtocol, service)),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -116,7 +121,7 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
             timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         )
         config.load()
-        server = PromptServer(config, listener, registry)
+        server = Server(config, listener, service)
         # uvicorn raises the signal again after it has drained, and that is a clean exit.
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, server.handle_exit)

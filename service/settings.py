@@ -22,6 +22,7 @@ class Settings:
     request_seconds: float = 60
     drain_seconds: float = 0
     access_log: bool = False
+    no_fast_path: bool = False
     reviews: str | None = field(default=None, repr=False)
     audit_share: float = 0.01
     audit_due_days: float = 7

@@ -6,14 +6,13 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from demur.errors import DemurError
-from demur.service.bodies import guarded, whole_body
-from demur.service.errors import HttpError
+from demur.service.bodies import guarded, read_body
+from demur.service.errors import HttpError, NotFound, StoreUnavailable
 from demur.service.protocols.json import check_containers
-from demur.service.registry import Registry
 from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, brief
 from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
+from demur.service.state import Service
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_LABELS, MOST_DECISIONS = 10_000, 1_000
@@ -43,14 +42,14 @@ class Labels(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
-def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
-    access, store = registry.access, writer.store
+def router(service: Service, writer: ReviewWriter) -> APIRouter:
+    access, store = service.access, writer.store
     routes = APIRouter(prefix="/v1/reviews", tags=["reviews"])
     routes.dependencies.append(guarded(access.to_see_cases))
     reading, reviewing = [guarded(access.to_read)], [guarded(access.to_review)]
 
     async def read(request: Request, kind: type[Body]) -> Body:
-        body = await whole_body(request, registry.settings)
+        body = await read_body(request, service.settings)
         check_containers(body)
         try:
             return msgspec.json.decode(body, type=kind)
@@ -61,17 +60,14 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
 
     async def reply(work: Callable[[], object]) -> Response:
         """Reading and writing a large case is off the event loop too."""
-        try:
-            body = await writer.call(lambda: msgspec.json.encode(work()))
-        except DemurError as error:
-            raise HttpError(422, str(error)) from None
+        body = await writer.call(lambda: msgspec.json.encode(work()))
         return Response(body, media_type="application/json")
 
     @routes.get("", dependencies=reading)
     async def summary() -> Response:
         """The backlog, and what the audits show for each model version."""
         if (found := await writer.summary()) is None:
-            raise HttpError(503, UNAVAILABLE)
+            raise StoreUnavailable(UNAVAILABLE)
         return Response(msgspec.json.encode(found), media_type="application/json")
 
     @routes.get("/feed", dependencies=reading)
@@ -84,10 +80,8 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
 
         def page() -> object:
             rows = store.decisions(after, limit, model)
-            return {
-                "decisions": list(map(brief, rows)),
-                "cursor": rows[-1].position if rows else after,
-            }
+            cursor = rows[-1].position if rows else after
+            return {"decisions": list(map(brief, rows)), "cursor": cursor}
 
         return await reply(page)
 
@@ -98,7 +92,7 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
 
         def claimed() -> object:
             reviewer = decisions.reviewer_name(asked.reviewer)
-            row = store.claim(reviewer, writer.settings.lease_seconds, asked.model, asked.kind)
+            row = store.claim(reviewer, service.settings.lease_seconds, asked.model, asked.kind)
             return {"review": None if row is None else Case(store, row).review()}
 
         return await reply(claimed)
@@ -107,10 +101,8 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
     async def labels(request: Request) -> Response:
         """Real values by key. They close the open cases that have those keys."""
         asked = await read(request, Labels)
-        model, pairs = (
-            registry.find(asked.model).model.name,
-            [(x.key, x.value) for x in asked.labels],
-        )
+        model = service.registry.find(asked.model).model.name
+        pairs = [(label.key, label.value) for label in asked.labels]
         return await reply(lambda: {"closed": decisions.label(store, model, pairs)})
 
     @routes.get("/{review_id}", dependencies=reading)
@@ -123,7 +115,7 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
         """The file as it was sent."""
         content = await writer.call(lambda: Case(store, store.get(review_id)).image)
         if content is None:
-            raise HttpError(404, "this case has no image")
+            raise NotFound("this case has no image")
         inert = {"x-content-type-options": "nosniff", "content-disposition": "attachment"}
         return Response(content, media_type="application/octet-stream", headers=inert)
 

@@ -145,9 +145,8 @@ def share_bounds(values: Sequence[float | None], unanswered: int) -> Bounded:
         return min(max((total + square / 2 + sign * spread) / (count + square), 0), 1)
 
     total = sum(known)
-    return Bounded(
-        total / len(known) if known else None, bound(total, -1), bound(total + unanswered, 1)
-    )
+    estimate = total / len(known) if known else None
+    return Bounded(estimate, bound(total, -1), bound(total + unanswered, 1))
 
 
 def _mean_bounds(values: Sequence[float | None]) -> Bounded:
@@ -164,7 +163,11 @@ def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audi
     every, accepted = found.scores(), found.accepted().scores()
     unanswered, unanswered_accepted = found.unanswered(), found.accepted().unanswered()
     targets = list(enumerate(target.name for target in manifest.targets))
-    coverage = {n: share_bounds([s.covered[at] for s in every], unanswered) for at, n in targets}
+
+    def covered(scores: list[Score], missing: int) -> dict[str, Bounded]:
+        return {n: share_bounds([s.covered[at] for s in scores], missing) for at, n in targets}
+
+    coverage = covered(every, unanswered)
     risk = share_bounds([score.missed for score in accepted], unanswered_accepted)
     level = manifest.calibration.level if manifest.calibration else 0
     promised = manifest.policy.risk if manifest.policy else None
@@ -176,10 +179,7 @@ def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audi
         unanswered,
         level,
         coverage,
-        {
-            n: share_bounds([s.covered[at] for s in accepted], unanswered_accepted)
-            for at, n in targets
-        },
+        covered(accepted, unanswered_accepted),
         {n: _mean_bounds([s.error[at] for s in accepted]) for at, n in targets},
         risk,
         promised,

@@ -39,30 +39,19 @@ class Capture:
             stem = f"{int(now * 1_000):011x}{self._bits(60):015x}"
         rows: Sequence[int] = [0] * (codes != b"\0" or audits != b"\0")
         if request.rows > 1:
-            rows = np.flatnonzero(
-                np.frombuffer(codes, np.uint8) | np.frombuffer(audits, np.uint8)
-            ).tolist()
+            picked = np.frombuffer(codes, np.uint8) | np.frombuffer(audits, np.uint8)
+            rows = np.flatnonzero(picked).tolist()
         if not rows:
             return
-        name, version, answers = self._model.name, self._model.version, result.answers()
+        origin, answers = (self._model.name, self._model.version, now), result.answers()
         job.cases, request.review_ids = [], {}
         for row, sent in zip(rows, job.codec.sent(job.headers, job.body, rows), strict=True):
             # A retry that a newer model defers must not take the id of the first try's audit.
             identifier = f"{stem}{2 * row + ((code := codes[row]) > 0):06x}"
-            answer, audit = _encode(answers[first + row]).decode(), audits[row] and code != INVALID
-            job.cases.append(
-                NewCase(
-                    identifier,
-                    name,
-                    version,
-                    now,
-                    sent.key,
-                    code > 0,
-                    bool(audit),
-                    sent.instance,
-                    answer,
-                )
-            )
+            answer = _encode(answers[first + row]).decode()
+            deferred, audit = code > 0, bool(audits[row]) and code != INVALID
+            case = NewCase(identifier, *origin, sent.key, deferred, audit, sent.instance, answer)
+            job.cases.append(case)
             if sent.image is not None:
                 job.images = (job.images or {}) | {identifier: sent.image}
             if code:

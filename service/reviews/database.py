@@ -14,14 +14,11 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from demur.errors import DemurError
 from demur.runtime.environment import require_extra
+from demur.service.errors import StoreUnavailable
 
 TIMEOUT_SECONDS = 5
 MIGRATION_LOCK = int.from_bytes(b"demur")
 _URLS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
-
-
-class StoreUnavailable(DemurError):
-    """The database could not be reached, or could not write."""
 
 
 class Database:
@@ -29,16 +26,12 @@ class Database:
         url = _url(address)
         self.is_sqlite = url.get_backend_name() == "sqlite"
         self.name = str(url.database)
-        engine = (
-            functools.partial(_sqlite, url, create)
-            if self.is_sqlite
-            else functools.partial(_postgres, url)
-        )
-        self._engine = engine(pool_pre_ping=not self.is_sqlite)
+        opener = functools.partial(_sqlite, create=create) if self.is_sqlite else _postgres
+        self._engine = opener(url, pool_pre_ping=not self.is_sqlite)
         # Callers wait for these commits, so they make one round trip and no more.
-        self._at_once = engine(isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True)
+        self._at_once = opener(url, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True)
         # SQLite has one writer, and its own waiting is by ever longer sleeps.
-        self._turn: Any = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        self._write_lock: Any = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
         try:
             self._migrate(create)
         except BaseException:
@@ -53,12 +46,12 @@ class Database:
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         """A transaction. Start it with a write, which is when SQLite takes its lock."""
-        with self._failures(), self._turn, self._engine.begin() as connection:
+        with self._failures(), self._write_lock, self._engine.begin() as connection:
             yield connection
 
     def commit(self, statement: Any, values: dict[str, Any]) -> None:
         """One statement that is safe to repeat, as it is if the connection has gone stale."""
-        with self._failures(), self._turn, self._at_once.connect() as connection:
+        with self._failures(), self._write_lock, self._at_once.connect() as connection:
             try:
                 connection.execute(statement, values)
             except sa.exc.DBAPIError as error:

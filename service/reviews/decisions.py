@@ -13,7 +13,7 @@ from demur.inputs.image import from_base64
 from demur.io.depth import at_size, read_map
 from demur.outputs.layouts import Pixels, in_pixels
 from demur.policy import Decider, per_target
-from demur.service.errors import HttpError
+from demur.service.errors import Conflict
 from demur.service.reviews.audits import Score
 from demur.service.reviews.cases import Case
 from demur.service.reviews.sent import key_text
@@ -41,9 +41,9 @@ def decide(
     store.decide([(case.row, outcome)])
     row = store.get(identifier)
     if row.decided is None:
-        raise HttpError(409, f"{quoted(row.reviewer)} holds this case; claim another")
+        raise Conflict(f"{quoted(row.reviewer)} holds this case; claim another")
     if (row.status, row.reviewer, row.value) != (outcome.status, reviewer, outcome.value):
-        raise HttpError(409, f"this case was already {row.status} by {quoted(row.reviewer)}")
+        raise Conflict(f"this case was already {row.status} by {quoted(row.reviewer)}")
     return Case(store, row)
 
 

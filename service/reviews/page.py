@@ -1,6 +1,7 @@
 """The page at /review: forms and redirects, rendered on the server."""
 
 import contextlib
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any, get_args
 from urllib.parse import parse_qsl, urlencode
@@ -9,12 +10,12 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from demur.errors import DemurError
-from demur.service.bodies import guarded, whole_body
-from demur.service.errors import HttpError
-from demur.service.registry import Registry
+from demur.service.bodies import guarded, read_body
+from demur.service.errors import HttpError, status_of
 from demur.service.reviews import decisions, views
 from demur.service.reviews.cases import Case
 from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
+from demur.service.state import Service
 from demur.text import pages
 
 COOKIE, COOKIE_SECONDS = "demur_reviewer", 12 * 3_600
@@ -28,8 +29,8 @@ HEADERS = {
 }
 
 
-def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
-    access, store = registry.access, writer.store
+def router(service: Service, writer: ReviewWriter) -> APIRouter:
+    access, store = service.access, writer.store
     routes = APIRouter(prefix="/review", include_in_schema=False)
     routes.dependencies.append(guarded(access.to_see_cases))
     script = resources.files(__package__).joinpath("review.js").read_bytes()
@@ -40,7 +41,7 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
         return None
 
     async def form_of(request: Request) -> dict[str, str]:
-        body = (await whole_body(request, registry.settings)).decode(errors="replace")
+        body = (await read_body(request, service.settings)).decode(errors="replace")
         try:
             return dict(parse_qsl(body, max_num_fields=MOST_FIELDS))
         except ValueError:
@@ -50,8 +51,8 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
         summary = await writer.summary() if reviewer else None
         if reviewer and summary is None:
             message, status = UNAVAILABLE, 503
-        needs_key = bool(access.review_keys)
-        return _page("queue.html", status, reviewer, message, summary=summary, needs_key=needs_key)
+        values = {"summary": summary, "needs_key": bool(access.review_keys)}
+        return _page("queue.html", status, reviewer, message, **values)
 
     async def case_page(
         reviewer: str, identifier: str, typed: dict[str, str], message: str = "", status: int = 200
@@ -62,18 +63,15 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
 
         try:
             return await writer.call(render)
-        except HttpError as refusal:
-            return await home(reviewer, str(refusal), refusal.status)
+        except DemurError as error:
+            return await home(reviewer, str(error), status_of(error))
 
     async def next_case(reviewer: str, form: dict[str, str]) -> Response:
-        queue: dict[str, str] = {name: form[name] for name in ("model", "kind") if name in form}
+        queue, lease = _queue_filter(form), service.settings.lease_seconds
         try:
-            lease = writer.settings.lease_seconds
-            row = await writer.call(
-                store.claim, reviewer, lease, queue.get("model"), queue.get("kind")
-            )
-        except HttpError as refusal:
-            return await home(reviewer, str(refusal), refusal.status)
+            row = await writer.call(lambda: store.claim(reviewer, lease, **queue))
+        except DemurError as error:
+            return await home(reviewer, str(error), status_of(error))
         place = "/review?done=1" if row is None else f"/review/{row.id}?{urlencode(queue)}"
         return RedirectResponse(place, 303)
 
@@ -90,12 +88,10 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
     async def sign_in(request: Request) -> Response:
         form = await form_of(request)
         try:
-            session = access.session(
-                decisions.reviewer_name(form.get("name", "")), form.get("key", "")
-            )
+            name = decisions.reviewer_name(form.get("name", ""))
         except DemurError as error:
-            return await home(None, str(error), 422)
-        if session is None:
+            return await home(None, str(error), status_of(error))
+        if (session := access.session(name, form.get("key", ""))) is None:
             return await home(None, "That is not a review key.", 401)
         response = RedirectResponse("/review", 303)
         secure = request.headers.get("origin", "").startswith("https:")
@@ -119,8 +115,7 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
     async def show(review_id: str, request: Request) -> Response:
         if (reviewer := reviewer_of(request)) is None:
             return await home(None, status=401)
-        queue = {n: value for n, value in request.query_params.items() if n in ("model", "kind")}
-        return await case_page(reviewer, review_id, queue)
+        return await case_page(reviewer, review_id, _queue_filter(request.query_params))
 
     @routes.post("/{review_id}")
     async def decide(review_id: str, request: Request) -> Response:
@@ -135,13 +130,15 @@ def router(registry: Registry, writer: ReviewWriter) -> APIRouter:
         try:
             if form.get("decision") in get_args(decisions.Decision):
                 await writer.call(record, form["decision"])
-        except (DemurError, HttpError) as error:
-            return await case_page(
-                reviewer, review_id, form, str(error), getattr(error, "status", 422)
-            )
+        except DemurError as error:
+            return await case_page(reviewer, review_id, form, str(error), status_of(error))
         return await next_case(reviewer, form)
 
     return routes
+
+
+def _queue_filter(fields: Mapping[str, str]) -> dict[str, str]:
+    return {name: fields[name] for name in ("model", "kind") if name in fields}
 
 
 def _page(

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from demur.errors import quoted
 from demur.manifest import Manifest
-from demur.service.errors import HttpError
+from demur.service.errors import NotFound
 from demur.service.jobs import NewCase
 from demur.service.reviews.database import Database
 from demur.service.reviews.schema import cases, feed, images, is_audit, is_open, models
@@ -38,10 +38,8 @@ class Store:
         self._in_use: dict[str, str] = {}
         # One statement for any number of cases. Row by row, each would wait for the event
         # loop to hand over the interpreter.
-        names, row = (
-            NewCase.__struct_fields__,
-            self.database.elements(sa.bindparam("rows", type_=sa.Text)),
-        )
+        names = NewCase.__struct_fields__
+        row = self.database.elements(sa.bindparam("rows", type_=sa.Text))
         readers = {"created": "as_float", "deferred": "as_boolean", "audit": "as_boolean"}
         fields = [
             getattr(row[at], readers.get(name, "as_string"))() for at, name in enumerate(names)
@@ -90,9 +88,7 @@ class Store:
     def get(self, identifier: str) -> Row:
         found = self._all(sa.select(cases).filter_by(id=identifier)) if identifier.isalnum() else []
         if not found:
-            raise HttpError(
-                404, f"no review {quoted(identifier)}; it may have passed its retention"
-            )
+            raise NotFound(f"no review {quoted(identifier)}; it may have passed its retention")
         return found[0]
 
     def image(self, identifier: str) -> bytes | None:
@@ -110,23 +106,16 @@ class Store:
         def queues() -> Iterator[sa.Select[Any]]:
             for deferred in {"deferred": [True], "audit": [False]}.get(kind or "", [True, False]):
                 waiting = sa.select(cases.c.id).filter_by(deferred=deferred).where(is_open, free)
-                by_model = [
-                    waiting.filter_by(model=n).order_by(cases.c.created).limit(1) for n in names
-                ]
-                heads = {
-                    q: found[0].created
-                    for q in by_model
-                    if (found := self._all(q.add_columns(cases.c.created)))
-                }
+                oldest, heads = waiting.order_by(cases.c.created).limit(1), {}
+                for queue in (oldest.filter_by(model=name) for name in names):
+                    if found := self._all(queue.add_columns(cases.c.created)):
+                        heads[queue] = found[0].created
                 yield from sorted(heads, key=heads.__getitem__)
 
         for queue in queues():
             first = queue.with_for_update(skip_locked=True).correlate(None).scalar_subquery()
-            lease = (
-                sa.update(cases)
-                .where(cases.c.id == first)
-                .values(reviewer=reviewer, lease_until=now + seconds)
-            )
+            lease = sa.update(cases).where(cases.c.id == first)
+            lease = lease.values(reviewer=reviewer, lease_until=now + seconds)
             with self.database.writing() as connection:
                 if claimed := connection.execute(lease.returning(cases)).all():
                     return claimed[0]
@@ -140,10 +129,8 @@ class Store:
         close = sa.update(cases).where(cases.c.id == sa.bindparam("case"), is_open)
         with self.database.writing() as connection:
             advance = sa.update(feed).values(position=feed.c.position + len(outcomes))
-            last, now = (
-                connection.execute(advance.returning(feed.c.position)).scalar_one(),
-                time.time(),
-            )
+            last = connection.execute(advance.returning(feed.c.position)).scalar_one()
+            now = time.time()
             if not overrule:
                 held = cases.c.reviewer == sa.bindparam("new_reviewer")
                 close = close.where(sa.or_(held, sa.func.coalesce(cases.c.lease_until, 0) < now))

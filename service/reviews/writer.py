@@ -13,11 +13,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from demur.errors import DemurError
 from demur.io.tables.cells import DAY
 from demur.model import Model
-from demur.service.errors import HttpError
+from demur.service.errors import Overloaded, StoreUnavailable
 from demur.service.jobs import Job, error_reply
 from demur.service.logs import log, with_fields
 from demur.service.reviews.audits import Summary, measure
-from demur.service.reviews.database import StoreUnavailable
 from demur.service.reviews.store import Store
 from demur.service.settings import Settings
 
@@ -43,7 +42,7 @@ class ReviewWriter:
             )
         self.settings, self.store = settings, Store(settings.reviews or "")
         self.is_up, self.stored, self.lost_audits = True, 0, 0
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="demur-commit")
+        self._commit_thread = ThreadPoolExecutor(1, thread_name_prefix="demur-commit")
         self._helpers = ThreadPoolExecutor(4, thread_name_prefix="demur-reviews")
         self._waiting: list[Pending] = []
         self._committing: list[Pending] | None = None
@@ -53,7 +52,7 @@ class ReviewWriter:
         self._count_again = 0.0
 
     def close(self) -> None:
-        for threads in (self._writer, self._helpers):
+        for threads in (self._commit_thread, self._helpers):
             threads.shutdown(wait=False, cancel_futures=True)
         self.store.close()
 
@@ -61,33 +60,28 @@ class ReviewWriter:
         """Calls `reply` once the jobs' cases are committed, or once they have a 503 instead."""
         size = sum(len(job.body) + len(job.reply.body if job.reply else b"") for job in jobs)
         waiting = Pending(model, jobs, reply, size)
-        full = self._bytes > self.settings.max_queue_mb * 2**20
-        if self._stalled or full:
-            self._fail(
-                [waiting],
-                HttpError(503, UNAVAILABLE)
-                if self._stalled
-                else HttpError(429, "the review store is behind; retry shortly"),
-            )
-            return
-        self._bytes += size
-        self._waiting.append(waiting)
-        self._commit()
+        if self._stalled:
+            self._fail([waiting], StoreUnavailable(UNAVAILABLE))
+        elif self._bytes > self.settings.max_queue_mb * 2**20:
+            self._fail([waiting], Overloaded("the review store is behind; retry shortly"))
+        else:
+            self._bytes += size
+            self._waiting.append(waiting)
+            self._commit()
 
     async def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Runs a function that uses the store."""
+        """Runs a function that uses the store. Why the store failed is only for the log."""
         running = asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
         try:
             return await asyncio.wait_for(running, TIMEOUT_SECONDS)
         except (StoreUnavailable, TimeoutError) as error:
             self._set_health(error)
-            raise HttpError(503, UNAVAILABLE) from None
+            raise StoreUnavailable(UNAVAILABLE) from None
 
     async def summary(self) -> Summary | None:
         """The backlog and what the audits show, or None if the store does not say in time."""
-        if self._counting is None or (
-            self._counting.done() and time.monotonic() > self._count_again
-        ):
+        stale = time.monotonic() > self._count_again
+        if self._counting is None or (self._counting.done() and stale):
             self._counting = asyncio.ensure_future(self._count())
         await asyncio.wait([self._counting], timeout=SCRAPE_SECONDS)
         return self._counting.result() if self._counting.done() else self._counted
@@ -106,7 +100,7 @@ class ReviewWriter:
     async def purge_expired(self) -> None:
         kept = self.settings.retention_days * DAY
         while True:
-            with contextlib.suppress(HttpError):
+            with contextlib.suppress(StoreUnavailable):
                 while await self.call(self.store.purge, time.time() - kept):
                     pass
             await asyncio.sleep(min(PURGE_SECONDS, max(1, kept / 10)))
@@ -122,7 +116,7 @@ class ReviewWriter:
             if not (self.is_up or self._stalled):
                 await self.call(self.store.prove_writable)
                 self._set_health(None)
-        except HttpError:
+        except StoreUnavailable:
             self._counted = None
         return self._counted
 
@@ -130,7 +124,7 @@ class ReviewWriter:
         if self._committing is None and self._waiting:
             self._committing, self._waiting = self._waiting, []
             loop = asyncio.get_running_loop()
-            work = loop.run_in_executor(self._writer, self._write, list(self._committing))
+            work = loop.run_in_executor(self._commit_thread, self._write, list(self._committing))
             timer = loop.call_later(TIMEOUT_SECONDS, self._timed_out)
             work.add_done_callback(functools.partial(self._committed, timer))
 
@@ -139,9 +133,8 @@ class ReviewWriter:
             self.store.register(model.name, model.version, model.manifest)
         jobs = [job for waiting in group for job in waiting.jobs]
         new = [case for job in jobs for case in job.cases or ()]
-        self.store.add(
-            new, {n: file for job in jobs if job.images for n, file in job.images.items()}
-        )
+        images = {name: file for job in jobs for name, file in (job.images or {}).items()}
+        self.store.add(new, images)
         return len(new)
 
     def _committed(self, timer: asyncio.TimerHandle, work: asyncio.Future[int]) -> None:
@@ -151,7 +144,7 @@ class ReviewWriter:
         self._commit()
         self._set_health(error := work.exception())
         if error is not None:
-            self._fail(group, HttpError(503, UNAVAILABLE))
+            self._fail(group, StoreUnavailable(UNAVAILABLE))
             return
         self.stored += work.result()
         for waiting in group:
@@ -162,14 +155,14 @@ class ReviewWriter:
         group = [*(self._committing or []), *self._waiting]
         self._committing, self._waiting, self._bytes, self._stalled = [], [], 0, True
         self._set_health(TimeoutError())
-        self._fail(group, HttpError(503, UNAVAILABLE))
+        self._fail(group, StoreUnavailable(UNAVAILABLE))
 
-    def _fail(self, group: list[Pending], refusal: HttpError) -> None:
+    def _fail(self, group: list[Pending], error: DemurError) -> None:
         """No caller was promised an audit, so a request with nothing deferred is answered."""
         for waiting in group:
             for job in waiting.jobs:
                 if any(case.deferred for case in job.cases or ()):
-                    job.reply = error_reply(refusal)
+                    job.reply = error_reply(error)
                 else:
                     self.lost_audits += len(job.cases or ())
             waiting.reply(waiting.jobs)

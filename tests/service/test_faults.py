@@ -14,7 +14,8 @@ from tests.service.raw import body, wait_until
 # Stands in for a device: it fails on any speed far below the data, and on all once a file exists.
 FAULTY = """
 import os, sys
-from demur import cli, runner
+from demur import cli
+from demur.runtime import runner
 run, dead = runner.Runner._run, sys.argv.pop(1)
 def faulty(self, inputs, names):
     if os.path.exists(dead) or inputs.min() < -8:

@@ -57,6 +57,7 @@ def setting(name: str, kind: Any, meaning: str) -> options.Decorator:
 @setting("--lease-seconds", Positive(604_800), "A reviewer holds a case this long; 600 unless set.")
 @setting("--retention-days", Positive(36_500), "Closed cases are kept this long; 90 unless set.")
 @setting("--access-log", bool, "Log every request, and not only those that fail.")
+@setting("--no-fast-path", bool, "Send every request through FastAPI, which is slower.")
 @setting("--drain-seconds", Positive(600, zero=True), "Go on serving after SIGTERM; 0 unless set.")
 @setting("--request-seconds", Positive(86_400), "For one request to arrive; 60 unless set.")
 @setting("--max-body-mb", Positive(1_024), "Largest request; 16 unless set.")
