@@ -17,6 +17,7 @@ Parameters = dict[str, Tensor]
 
 SMALLEST_WIDTH = 1e-4
 SMALLEST = 1e-8
+LEAST_DOF = 2.0
 
 
 class Shape(NamedTuple):
@@ -63,6 +64,9 @@ class Head(nn.Module):
     def spreads(self, parameters: Parameters) -> Spreads:
         raise NotImplementedError
 
+    def limit_tails(self, least_dof: Tensor) -> None:
+        """For a head that learns its tails: the fewest degrees of freedom for each target."""
+
     def cholesky(self, raw: Tensor) -> Tensor:
         positive = softplus(raw) + SMALLEST_WIDTH
         if self.shape.dims == 1:
@@ -103,9 +107,12 @@ class StudentHead(Head):
     scalars = 1
     least_dof: Tensor
 
-    def __init__(self, shape: Shape, least_dof: Tensor) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        self.register_buffer("least_dof", least_dof)
+        self.register_buffer("least_dof", torch.full([shape.groups], LEAST_DOF))
+
+    def limit_tails(self, least_dof: Tensor) -> None:
+        self.least_dof.clamp_(min=least_dof.view(self.shape.groups, -1).amax(1))
 
     def constrain(self, *raw: Tensor) -> Parameters:
         return {"width": self.cholesky(raw[0]), "dof": softplus(3 * raw[1] + 3) + self.least_dof}
@@ -126,9 +133,9 @@ class AminiHead(Head):
 
     scalars = 2
 
-    def __init__(self, shape: Shape, strength: float, evidence: str = "amini") -> None:
+    def __init__(self, shape: Shape, lambda_: float, evidence: str = "amini") -> None:
         super().__init__(shape)
-        self.strength, self.evidence = strength, evidence
+        self.lambda_, self.evidence = lambda_, evidence
 
     def constrain(self, *raw: Tensor) -> Parameters:
         # Kept apart from alpha, because in float32 adding 1 would round it away.
@@ -147,7 +154,7 @@ class AminiHead(Head):
         white = whiten(residual, self.width(parameters), mask)
         evidence = 2 * nu + alpha if self.evidence == "amini" else nu + 2 * alpha
         penalty = self.misfit(residual * mask, white.distance) * evidence
-        return student_nll(white, 2 * alpha) + self.strength * penalty
+        return student_nll(white, 2 * alpha) + self.lambda_ * penalty
 
     def misfit(self, residual: Tensor, distance: Tensor) -> Tensor:
         return residual.abs().sum(-1)
@@ -162,9 +169,9 @@ class MeinertHead(AminiHead):
     """Eq. 11 with Eq. 10's uncertainties, the epistemic one put in the target's units."""
 
     def __init__(
-        self, shape: Shape, strength: float, evidence: str = "amini", power: int = 2
+        self, shape: Shape, lambda_: float, evidence: str = "amini", power: int = 2
     ) -> None:
-        super().__init__(shape, strength, evidence)
+        super().__init__(shape, lambda_, evidence)
         self.power = power
 
     def misfit(self, residual: Tensor, distance: Tensor) -> Tensor:
@@ -176,13 +183,13 @@ class MeinertHead(AminiHead):
 
 
 class EvidentialGaussianHead(Head):
-    """Eq. 12."""
+    """A Gaussian of variance beta / nu, with its error weighted by the evidence (Eq. 12)."""
 
     scalars = 1
 
-    def __init__(self, shape: Shape, strength: float) -> None:
+    def __init__(self, shape: Shape, lambda_: float) -> None:
         super().__init__(shape)
-        self.strength = strength
+        self.lambda_ = lambda_
 
     def constrain(self, *raw: Tensor) -> Parameters:
         beta, nu = softplus(raw[0]) + SMALLEST, softplus(raw[1]) + SMALLEST
@@ -190,7 +197,7 @@ class EvidentialGaussianHead(Head):
 
     def loss(self, parameters: Parameters, residual: Tensor, mask: Tensor) -> Tensor:
         white = whiten(residual, parameters["width"], mask)
-        return 2 * white.log_volume + (1 + self.strength * parameters["nu"]) * white.distance
+        return 2 * white.log_volume + (1 + self.lambda_ * parameters["nu"]) * white.distance
 
     def spreads(self, parameters: Parameters) -> Spreads:
         aleatoric = gram(parameters["width"])

@@ -60,11 +60,13 @@ class FitOptions:
         _one_of("transform", self.transform, ("auto", "none", "sqrt", "log"))
         sampled = [name for name, method in METHODS.items() if method.dropout]
         applies_to = {
-            "multivariate": [name for name, method in METHODS.items() if method.multivariate],
+            "multivariate": [
+                name for name, method in METHODS.items() if "multivariate" in method.options
+            ],
             "samples": sampled,
             "dropout": sampled,
             "dropout_at": sampled,
-            "lambda_": [name for name, method in METHODS.items() if method.strength],
+            "lambda_": [name for name, method in METHODS.items() if "lambda_" in method.options],
             "evidence": ["der-amini", "der-meinert"],
             "power": ["der-meinert"],
         }

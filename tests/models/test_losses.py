@@ -86,7 +86,7 @@ def test_each_papers_loss_and_uncertainties():
 
 
 HEADS = {
-    "student": lambda shape: heads.StudentHead(shape, torch.tensor([2.0])),
+    "student": heads.StudentHead,
     "gaussian": heads.GaussianHead,
     "amini": lambda shape: heads.AminiHead(shape, 0.01),
     "meinert": lambda shape: heads.MeinertHead(shape, 0.01, power=1),

@@ -1,5 +1,6 @@
 """Gives any trunk its method's head, and measures the evidence once it is fitted."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from demur.io.files import PathLike
-from demur.methods import METHODS
+from demur.methods import method_named
 from demur.models import heads
 from demur.models.evidence import FLOOR_DOF
 from demur.models.losses import student_nll, whiten
@@ -25,7 +26,6 @@ from demur.training.options import FitOptions
 
 # In standard deviations. Caps what one wrong label adds to a measure of error.
 LARGEST_ERROR = 10.0
-LEAST_DOF = 2.0
 
 
 class Fitted(NamedTuple):
@@ -70,11 +70,12 @@ def assemble(
     options: FitOptions,
 ) -> Network:
     """`piled` has an entry for each target."""
-    dofs = torch.tensor([LEAST_DOF_PILED if is_piled else LEAST_DOF for is_piled in piled])
+    method = method_named(options.method)
     groups, dims = (1, len(piled)) if options.multivariate else (len(piled), 1)
-    least_dof = dofs.amax(0, keepdim=True) if options.multivariate else dofs
-    head = _head(heads.Shape(members, width, groups, dims), least_dof, options)
-    return Network(trunk, head, novelty, options.method == "der")
+    shape = heads.Shape(members, width, groups, dims)
+    head = pkgutil.resolve_name(method.head)(shape, **method.head_options(options))
+    head.limit_tails(LEAST_DOF_PILED * torch.tensor(piled))
+    return Network(trunk, head, novelty, method.measures_evidence)
 
 
 def noise(network: Network, parameters: heads.Parameters) -> Tensor:
@@ -97,21 +98,3 @@ def precisions(network: Network, features: Features, mask: Tensor) -> tuple[Tens
     variance = heads.mean_variance(noise(network, network.read(features)) + floor)
     sites = features.values.shape[2:-1].numel()
     return features.values.flatten(1, -2), network.grouped(mask).any(-1) / (variance * sites)
-
-
-def _head(shape: heads.Shape, least_dof: Tensor, options: FitOptions) -> heads.Head:
-    strength = METHODS[options.method].strength if options.lambda_ is None else options.lambda_
-    strength, evidence = strength or 0.0, options.evidence or "amini"
-    match options.method:
-        case "der":
-            return heads.StudentHead(shape, least_dof)
-        case "der-amini":
-            return heads.AminiHead(shape, strength, evidence)
-        case "der-meinert":
-            return heads.MeinertHead(shape, strength, evidence, options.power or 2)
-        case "der-gaussian":
-            return heads.EvidentialGaussianHead(shape, strength)
-        case "mc-dropout":
-            return heads.PointHead(shape)
-        case _:
-            return heads.GaussianHead(shape)
