@@ -22,6 +22,7 @@ from benchmarks.graphs import bare_rows_per_second, default_model
 from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, on_core, wrk
 from demur.client.transport import Connection
 from demur.loadtest import sweep, workload
+from demur.options import BenchOptions
 
 PEERS = Path(__file__).parent / "peers"
 PREDICTOR_NEEDS = ["loky", "msgspec", "numpy", "pillow", "pydantic"]
@@ -140,7 +141,7 @@ def compare_with_wrk(base: str, single: pl.DataFrame, rows: pl.DataFrame, second
         )
         load = {"batch_sizes": [size], "concurrency": [connections], "seconds": seconds}
         with on_core(CLIENT_CORE):
-            (ours,) = sweep.run([base], data=str(data), quiet=True, **load)
+            (ours,) = sweep.run([base], BenchOptions(data=str(data), quiet=True, **load))
         ratios = ours.requests_per_second / theirs.per_second, ours.p50_ms / theirs.median_ms
         lines.append([size, connections, *(f"{r:.2f}" for r in ratios), ours.generator_limited])
     header = ["Rows", "Connections", "Requests/s", "Median latency", "Flagged as a bottleneck"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from demur.runtime.devices import Device
+from demur.options import Device
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def test_a_table_without_rows_gives_a_header(model, tmp_path):
 
 def test_a_clashing_name_is_refused_until_there_is_a_prefix(model, tmp_path):
     header = HEADER.replace("id", "Reason")
-    with pytest.raises(demur.DemurError, match=r"'Reason'.*--prefix"):
+    with pytest.raises(demur.DemurError, match=r"'Reason'.*prefix='model_'"):
         scored(model, tmp_path, "x,50,0,dry,6", header=header)
     (row,) = scored(model, tmp_path, "x,50,0,dry,6", header=header, prefix="m_")
     assert (row["Reason"], row["m_defer"]) == ("x", "false")

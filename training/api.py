@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from demur.arrays import Codes
 from demur.errors import DemurError
 from demur.io.files import PathLike, check_destination
 from demur.io.tables.options import ReadOptions
-from demur.keywords import sort_options
+from demur.keywords import takes
 from demur.manifest import Manifest, Split, Training
 from demur.methods import METHODS
 from demur.model import Graph, Model
@@ -22,14 +21,19 @@ from demur.runtime.environment import cpu_limit
 from demur.text.progress import notice, progress_bar
 from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
-from demur.training.data.column_types import ColumnOptions
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.export import export
 from demur.training.fit import distributed
 from demur.training.fit.assembly import Fitted, Run
 from demur.training.fit.driver import ExampleFit
 from demur.training.model_file import with_manifest
-from demur.training.options import DEFAULT_LEVEL, FitOptions, PolicyOptions
+from demur.training.options import (
+    DEFAULT_LEVEL,
+    FitOptions,
+    TrainingOptions,
+    TrainOptions,
+    WrapOptions,
+)
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_training
 from demur.training.tasks.module import UserModule
@@ -39,44 +43,31 @@ from demur.training.tasks.table import fit_table
 MOST_TABLE_THREADS = 8
 
 
-def train(
-    data: Any,
-    out: PathLike | None = None,
-    *,
-    trunk: nn.Module | None = None,
-    quiet: bool = False,
-    **options: Any,
-) -> Model:
+@takes(TrainOptions)
+def train(options: TrainOptions) -> Model:
     """Fits, exports and calibrates a model, and saves it to `out` if that is given.
 
     `data` is a path, a pandas or Polars frame, a dict of columns, a list of dicts, or a torch
     Dataset of (input, target) pairs. A copy of `trunk` turns a Dataset's inputs into features.
-    The options are those of `demur train`, with underscores; `--lambda` is `lambda_`.
     """
-    return _train(data, out, None if trunk is None else UserModule(trunk, False), quiet, options)
+    trunk = None if options.trunk is None else UserModule(options.trunk, False)
+    return _train(options.data, options.out, trunk, options)
 
 
-def wrap(
-    module: nn.Module,
-    data: Any,
-    out: PathLike | None = None,
-    *,
-    quiet: bool = False,
-    **options: Any,
-) -> Model:
+@takes(WrapOptions)
+def wrap(options: WrapOptions) -> Model:
     """Adds uncertainty and a policy to a trained module, and leaves its predictions as they are.
 
     `data` is a Dataset of (input, target) pairs that the module was not trained on.
     """
-    return _train(data, out, UserModule(module, True), quiet, options)
+    return _train(options.data, options.out, UserModule(options.module, True), options)
 
 
 def _train(
-    data: Any, out: PathLike | None, own: UserModule | None, quiet: bool, options: dict[str, Any]
+    data: Any, out: PathLike | None, own: UserModule | None, options: TrainingOptions
 ) -> Model:
-    asked, fitting, policy, reading = sort_options(
-        options, ColumnOptions, FitOptions, PolicyOptions, ReadOptions
-    )
+    asked, policy, quiet = options, options, options.quiet
+    fitting, reading = options.only(FitOptions), options.only(ReadOptions)
     first = distributed.rank() == 0
     if out is not None and first:
         check_destination(out, data, *asked.more)

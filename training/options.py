@@ -1,89 +1,117 @@
-"""Options for fitting and for the policy, checked before any work starts."""
+"""The options of training, calibration and evaluation. `demur --help` imports this file."""
 
 import math
-import numbers
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
-from demur.errors import DemurError, listed, quoted, suggestion
+from demur.errors import DemurError, listed, quoted
+from demur.io.files import PathLike
 from demur.io.tables.cells import number_readings, settle
-from demur.keywords import flag
-from demur.manifest import Manifest, Tolerance
-from demur.methods import METHODS
-from demur.outputs.layouts import Joints, Sites
-from demur.policy import PerTarget, limits_for, per_target
+from demur.io.tables.options import ReadOptions
+from demur.keywords import Options, flag, option
+from demur.methods import METHODS, method_named
+from demur.options import LimitOptions, Verbosity
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from demur.manifest import Manifest, Tolerance
+    from demur.model import Model
+    from demur.outputs.layouts import Sites
 
 DEFAULT_LEVEL, DEFAULT_BUDGET, DEFAULT_RISK = 0.9, 0.1, 0.05
-DEFAULT_SAMPLES, DEFAULT_DROPOUT = 32, 0.1
+Names = str | Sequence[str]
 
 
-@dataclass(frozen=True)
-class FitOptions:
-    method: str = "der"
-    multivariate: bool = False
-    seed: int = 0
-    epochs: int | None = None
-    minutes: float | None = None
-    members: int | None = None
-    width: int | None = None
-    samples: int | None = None
-    dropout: float | None = None
-    lambda_: float | None = None
-    evidence: str | None = None
-    power: int | None = None
-    transform: str = "auto"
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    backbone: str | None = None
-    pretrained: bool = True
-    image_size: int | None = None
-    dropout_at: str | None = None
+def _columns(help: str, **details: Any) -> Any:
+    return option((), help, multiple=True, metavar="COL[,COL]", **details)
+
+
+def _of_methods(keyword: str) -> dict[str, Any]:
+    """The methods that take this option, and the default of each."""
+    return {name: m.options[keyword] for name, m in METHODS.items() if keyword in m.options}
+
+
+def _method_option(keyword: str, help: str, **bounds: Any) -> Any:
+    defaults = ", ".join(f"{value} for {name}" for name, value in _of_methods(keyword).items())
+    return option(None, help, usual=defaults, **bounds)
+
+
+class SplitOptions(Options, heading="Columns"):
+    split_by: str | None = option(
+        None, "Keep this column's groups together, or hold out its late dates.", metavar="COL"
+    )
+
+
+class ColumnOptions(SplitOptions, heading="Columns"):
+    target: Names = _columns("What to predict.", usual="the last column")
+    ignore: Names = _columns("Columns to leave out.")
+    categorical: Names = _columns("Columns whose values are labels, even if they are numbers.")
+    numeric: Names = _columns("Columns to use as numbers, even if they look like row ids.")
+    corrections: Any = option(
+        (), "From `reviews export`: fitted, and never held out.", multiple=True, metavar="FILE"
+    )
+
+    @property
+    def more(self) -> list[Any]:
+        given = self.corrections
+        paths = isinstance(given, list | tuple) and all(
+            isinstance(x, str | os.PathLike) for x in given
+        )
+        return list(given) if paths else [given]
+
+    def refuse(self, data: str, *options: str) -> None:
+        if given := [name for name in options if getattr(self, name)]:
+            raise DemurError(f"--{given[0]} names a table's columns, and does not apply to {data}")
+
+
+class MethodOptions(Options, heading="For some methods only"):
+    multivariate: bool = option(False, "Give several targets a full covariance.")
+    samples: int | None = _method_option("samples", "MC-dropout masks.", ge=2, le=1_024)
+    dropout: float | None = _method_option("dropout", "MC-dropout rate.", gt=0, lt=1)
+    dropout_at: Literal["stages", "head"] | None = _method_option("dropout_at", "For images.")
+    lambda_: float | None = _method_option("lambda_", "Weight of the regulariser.", ge=0)
+    evidence: Literal["amini", "meinert"] | None = _method_option("evidence", "Its formula.")
+    power: int | None = _method_option("power", "Of the regulariser's residual.", ge=1, le=2)
+
+
+class ImageOptions(Options, heading="Images"):
+    backbone: str | None = option(None, "A timm model, or a folder with one.")
+    pretrained: bool = option(True, "Download the backbone's weights.")
+    learning_rate: float | None = option(None, "Of the backbone.", gt=0, lt=1, usual=0.0006)
+    image_size: int | None = option(
+        None, "The longer side.", ge=32, le=2_048, usual="the data's, up to 256"
+    )
+
+
+class FitOptions(ImageOptions, MethodOptions, heading="The fit"):
+    method: str = option("der", f"One of {', '.join(METHODS)}.", metavar="NAME")
+    transform: Literal["auto", "none", "sqrt", "log"] = option("auto", "Of the targets.")
+    seed: int = option(0, "For the split and the fit.", ge=0, le=2**32 - 1)
+    epochs: int | None = option(None, "Passes over the data; else by its size.", ge=1, le=10**6)
+    minutes: float | None = option(None, "A time budget for the fit.", gt=0)
+    members: int | None = option(None, "Networks in the ensemble.", ge=1, le=64)
+    width: int | None = option(None, "Units in each hidden layer.", ge=4, le=2_048)
+    batch_size: int | None = option(None, "Rows in one step, over all processes.", ge=2, le=65_536)
 
     def __post_init__(self) -> None:
-        if self.method not in METHODS:
-            raise DemurError(f"no method {quoted(self.method)}; {suggestion(self.method, METHODS)}")
-        _whole("seed", self.seed, 0, 2**32 - 1)
-        _whole("epochs", self.epochs, 1, 10**6)
-        _whole("members", self.members, 1, 64)
-        _whole("width", self.width, 4, 2048)
-        _whole("samples", self.samples, 2, 1024)
-        _whole("power", self.power, 1, 2)
-        _whole("batch-size", self.batch_size, 2, 65_536)
-        _whole("image-size", self.image_size, 32, 2_048)
-        _between("learning-rate", self.learning_rate, 0, 1)
-        _one_of("dropout-at", self.dropout_at, (None, "stages", "head"))
-        _between("minutes", self.minutes, 0, math.inf)
-        _between("dropout", self.dropout, 0, 1)
-        _between("lambda", self.lambda_, 0, math.inf, zero=True)
-        _one_of("evidence", self.evidence, (None, "amini", "meinert"))
-        _one_of("transform", self.transform, ("auto", "none", "sqrt", "log"))
-        sampled = [name for name, method in METHODS.items() if method.dropout]
-        applies_to = {
-            "multivariate": [
-                name for name, method in METHODS.items() if "multivariate" in method.options
-            ],
-            "samples": sampled,
-            "dropout": sampled,
-            "dropout_at": sampled,
-            "lambda_": [name for name, method in METHODS.items() if "lambda_" in method.options],
-            "evidence": ["der-amini", "der-meinert"],
-            "power": ["der-meinert"],
-        }
-        for option, methods in applies_to.items():
-            given = getattr(self, option)
-            if given is not None and given is not False and self.method not in methods:
-                raise DemurError(f"{flag(option)} applies to {listed(methods)} only")
-        if self.method in sampled and self.members not in (None, 1):
+        super().__post_init__()
+        takes = method_named(self.method).options
+        for keyword, given in vars(self.only(MethodOptions)).items():
+            if given is not None and given is not False and keyword not in takes:
+                raise DemurError(f"{flag(keyword)} applies to {listed(_of_methods(keyword))} only")
+        if "samples" in takes and self.members not in (None, 1):
             raise DemurError(f"{self.method} is one network; --samples sets its number of masks")
 
     @property
     def masks(self) -> int | None:
-        return (self.samples or DEFAULT_SAMPLES) if METHODS[self.method].dropout else None
+        return self.samples or METHODS[self.method].options.get("samples")
 
     @property
     def dropout_rate(self) -> float:
-        return (self.dropout or DEFAULT_DROPOUT) if self.masks else 0.0
+        return self.dropout or METHODS[self.method].options.get("dropout") or 0.0
 
     @property
     def seconds(self) -> float:
@@ -97,20 +125,22 @@ class FitOptions:
             raise DemurError(f"{flag(given[0])} applies to images, and this data has none")
 
 
-@dataclass(frozen=True)
-class PolicyOptions:
-    level: float | None = None
-    review_budget: float | None = None
-    tolerance: float | str | Mapping[str, float | str] | None = None
-    risk: float | None = None
-    max_aleatoric: PerTarget | None = None
-    max_epistemic: PerTarget | None = None
-    max_uncertainty: PerTarget | None = None
+class PolicyOptions(LimitOptions, heading="Intervals and deferral"):
+    review_budget: float | None = option(
+        None, "Share of cases to defer.", ge=0, lt=1, usual=DEFAULT_BUDGET
+    )
+    tolerance: float | str | Mapping[str, float | str] | None = option(
+        None, "Certify that accepted answers are this close: 5, 10% or price=10%,days=5."
+    )
+    risk: float | None = option(
+        None, "Share that may miss the tolerance.", gt=0, lt=1, usual=DEFAULT_RISK
+    )
+    level: float | None = option(
+        None, "Coverage of the intervals.", gt=0, lt=1, usual=DEFAULT_LEVEL
+    )
 
     def __post_init__(self) -> None:
-        _between("level", self.level, 0, 1)
-        _between("risk", self.risk, 0, 1)
-        _between("review-budget", self.review_budget, 0, 1, zero=True)
+        super().__post_init__()
         if len(self._kinds()) > 1:
             raise DemurError(
                 "the threshold comes from one of --review-budget, --tolerance, "
@@ -122,11 +152,16 @@ class PolicyOptions:
         return next(iter(self._kinds()), "budget")
 
     def limits(self, targets: Sequence[str], parts: Sequence[str]) -> dict[str, list[float | None]]:
-        return limits_for(targets, parts, **self._maxima())
+        from demur.policy import limits_for
+
+        return limits_for(targets, parts, **self.maxima)
 
     def tolerances(
-        self, targets: Sequence[str], sites: Sites | None = None
-    ) -> list[Tolerance] | None:
+        self, targets: Sequence[str], sites: "Sites | None" = None
+    ) -> "list[Tolerance] | None":
+        from demur.outputs.layouts import Joints
+        from demur.policy import per_target
+
         if self.tolerance is None:
             if self.risk is not None:
                 raise DemurError("--risk needs --tolerance: the error that counts as a miss")
@@ -142,7 +177,7 @@ class PolicyOptions:
                 raise DemurError("--tolerance for these joints is a distance, not a percentage")
         return tolerances
 
-    def or_those_of(self, manifest: Manifest) -> Self:
+    def or_those_of(self, manifest: "Manifest") -> Self:
         """Whatever was not given stays as the model has it."""
         policy, names = manifest.policy, [target.name for target in manifest.targets]
         if policy is None or manifest.calibration is None:
@@ -158,19 +193,18 @@ class PolicyOptions:
             kept["risk"] = self.risk or policy.risk
         return replace(self, **kept)
 
-    def _maxima(self) -> dict[str, PerTarget | None]:
-        return {f.name: getattr(self, f.name) for f in fields(self) if f.name.startswith("max_")}
-
     def _kinds(self) -> list[str]:
         given = {
             "budget": self.review_budget is not None,
             "tolerance": self.tolerance is not None,
-            "thresholds": any(value is not None for value in self._maxima().values()),
+            "thresholds": any(value is not None for value in self.maxima.values()),
         }
         return [kind for kind, is_given in given.items() if is_given]
 
 
-def _tolerance(value: object) -> Tolerance:
+def _tolerance(value: object) -> "Tolerance":
+    from demur.manifest import Tolerance
+
     if isinstance(value, Tolerance):
         return value
     text = str(value).strip()
@@ -178,26 +212,36 @@ def _tolerance(value: object) -> Tolerance:
         amount = settle(number_readings(text), ".", value, "number or a percentage")
     except DemurError as error:
         raise DemurError(f"--tolerance: {error}") from None
-    _between("tolerance", amount, 0, math.inf)
+    if not 0 < amount < math.inf:
+        raise DemurError(f"--tolerance must be above 0, not {quoted(value)}")
     return Tolerance(amount=amount, relative=text.endswith("%"))
 
 
-def _whole(name: str, value: object, least: int, most: int) -> None:
-    if value is not None and not (
-        isinstance(value, numbers.Integral) and least <= int(value) <= most
-    ):
-        raise DemurError(f"--{name} must be a whole number from {least} to {most}, not {value}")
+class TrainingOptions(Verbosity, ReadOptions, FitOptions, PolicyOptions, ColumnOptions):
+    """What `train` and `wrap` share."""
 
 
-def _between(name: str, value: object, low: float, high: float, zero: bool = False) -> None:
-    number = float(value) if isinstance(value, numbers.Real) else math.nan
-    if value is not None and not (low < number < high or (zero and number == 0)):
-        upper = f" and below {high:g}" if high < math.inf else ""
-        raise DemurError(
-            f"--{name} must be {'at least' if zero else 'above'} 0{upper}, not {value}"
-        )
+class TrainOptions(TrainingOptions):
+    data: Any = field(kw_only=False)
+    out: PathLike | None = field(default=None, kw_only=False)
+    trunk: "nn.Module | None" = None
 
 
-def _one_of(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise DemurError(f"--{name} must be one of {listed(filter(None, choices))}")
+class WrapOptions(TrainingOptions):
+    module: "nn.Module" = field(kw_only=False)
+    data: Any = field(kw_only=False)
+    out: PathLike | None = field(default=None, kw_only=False)
+
+
+class CalibrateOptions(Verbosity, ReadOptions, SplitOptions, PolicyOptions):
+    model: "Model | PathLike" = field(kw_only=False)
+    data: Any = field(kw_only=False)
+    out: PathLike | None = field(default=None, kw_only=False)
+
+
+class EvaluateOptions(Verbosity, ReadOptions):
+    model: "Model | PathLike" = field(kw_only=False)
+    data: Any = field(kw_only=False)
+    by: str | None = option(None, "Also give figures for each value of this column.", metavar="COL")
+    ood: Any = option(None, "Unusual rows, to test how well they are told apart.", metavar="DATA")
+    report: PathLike | None = option(None, "Write a page for choosing a threshold.", metavar="HTML")

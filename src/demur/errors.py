@@ -18,7 +18,7 @@ def quoted(value: object, limit: int = 60) -> str:
         text = repr(value)
     except (RecursionError, ValueError):
         text = f"a huge {type(value).__name__}"
-    return text if len(text) <= limit else text[: limit - 3] + "..."
+    return text if len(text) <= limit else f"{text[: limit - 4]}...{text[-1]}"
 
 
 def listed(names: Iterable[object], limit: int = 8) -> str:

@@ -15,12 +15,12 @@ from demur.inputs.encoding import Encoder
 from demur.inputs.table import RowReader, own_instances
 from demur.io.files import PathLike, atomic_write, check_destination
 from demur.manifest import Manifest
+from demur.options import Device, PerTarget
 from demur.outputs.answers import Answerer
 from demur.outputs.layouts import in_pixels
 from demur.outputs.postprocess import Outputs
-from demur.policy import Limits, PerTarget, check_defer_or_error, limits_for
+from demur.policy import Limits, check_defer_or_error, limits_for
 from demur.predictions import Predictions
-from demur.runtime.devices import Device
 from demur.runtime.runner import Runner
 from demur.runtime.threads import in_parallel
 from demur.seal import check_seal

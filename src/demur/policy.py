@@ -12,13 +12,13 @@ from demur.errors import DemurError, quoted, suggestion
 from demur.inputs.image import BOX_MARGIN
 from demur.io.tables.cells import fold
 from demur.manifest import Policy
+from demur.options import PerTarget
 from demur.outputs.layouts import Sites
 from demur.outputs.postprocess import Estimate
 
 REASONS = (None, "uncertain", "novel", "invalid")
 ACCEPTED, UNCERTAIN, NOVEL, INVALID = range(4)
 
-PerTarget = float | Mapping[str, float]
 Limits = Mapping[str, Sequence[float | None]]
 """For any of `aleatoric`, `epistemic` and `uncertainty`: the largest accepted, per target."""
 

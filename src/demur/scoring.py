@@ -5,7 +5,7 @@ import contextlib
 import itertools
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,16 +14,15 @@ from demur.answer_sources import local_answers, remote_answers
 from demur.client.client import Client
 from demur.client.transport import is_url
 from demur.errors import DemurError, listed
-from demur.io.files import PathLike, check_destination, same_file
+from demur.io.files import check_destination, same_file
 from demur.io.tables.cells import fold
-from demur.io.tables.options import ReadOptions
 from demur.io.tables.writing import format_of, open_writer
-from demur.keywords import sort_options
+from demur.keywords import takes
 from demur.model import Model, load
+from demur.options import ScoreOptions
 from demur.outputs.layouts import Joints
-from demur.policy import REASONS, PerTarget
+from demur.policy import REASONS
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
-from demur.runtime.devices import Device
 from demur.text.progress import progress_bar
 
 
@@ -35,61 +34,41 @@ class Scored:
     first_problem: str | None = None
 
 
-def score(
-    model: Model | Client | PathLike,
-    data: Any,
-    out: PathLike,
-    *,
-    deferred: PathLike | None = None,
-    prefix: str = "",
-    format: str | None = None,
-    max_aleatoric: PerTarget | None = None,
-    max_epistemic: PerTarget | None = None,
-    max_uncertainty: PerTarget | None = None,
-    device: Device = "auto",
-    key: str | None = None,
-    idempotency_key: str | None = None,
-    on_unreachable: Literal["error", "defer"] | None = None,
-    quiet: bool = True,
-    **reading: Any,
-) -> Scored:
+@takes(ScoreOptions)
+def score(options: ScoreOptions) -> Scored:
     """Writes every row of `data` to `out`, or with `deferred`, the deferred rows there instead.
 
     `model` may be a service's URL or a Client. `key` then names the column that identifies rows.
     """
+    model, data, out, deferred = options.model, options.data, options.out, options.deferred
     paths = [out] if deferred is None else [out, deferred]
     if deferred is not None and same_file(Path(out), Path(deferred)):
         raise DemurError("--out and --deferred name the same file")
     for path in paths:
         if path != "-":
             check_destination(path, data, model)
-    forms = [format_of(path, format) for path in paths]
-    options, summary = *sort_options(reading, ReadOptions), Scored()
-    limits = {
-        "max_aleatoric": max_aleatoric,
-        "max_epistemic": max_epistemic,
-        "max_uncertainty": max_uncertainty,
-    }
+    forms = [format_of(path, options.format) for path in paths]
+    limits, prefix, summary = options.maxima, options.prefix, Scored()
     with contextlib.ExitStack() as stack:
         if is_url(model):
             model = stack.enter_context(
-                Client(str(model), on_unreachable=on_unreachable or "error")
+                Client(str(model), on_unreachable=options.on_unreachable or "error")
             )
         if isinstance(model, Client):
             source = stack.enter_context(
-                remote_answers(model, data, options, limits, key, idempotency_key)
+                remote_answers(model, data, options, limits, options.key, options.idempotency_key)
             )
-        elif key or idempotency_key or on_unreachable:
+        elif options.key or options.idempotency_key or options.on_unreachable:
             raise DemurError("--key, --idempotency-key and --on-unreachable apply to a URL")
         else:
-            loaded = model if isinstance(model, Model) else load(model, device)
+            loaded = model if isinstance(model, Model) else load(model, options.device)
             source = stack.enter_context(local_answers(loaded, data, options, limits))
         table, has_reviews = source.table, source.has_reviews
         _refuse_clashes(
             table.names, _answer_columns(source.empty, prefix, has_reviews), table.label
         )
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
-        advance = stack.enter_context(progress_bar("Scoring", quiet))
+        advance = stack.enter_context(progress_bar("Scoring", options.quiet))
         for batch, result in source.answers:
             frame = batch.frame.hstack(_answer_columns(result, prefix, has_reviews))
             parts = (

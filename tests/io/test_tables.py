@@ -13,9 +13,9 @@ import xlsxwriter
 
 from demur import DemurError
 from demur.io.tables.options import ReadOptions
-from demur.training.data.column_types import ColumnOptions
 from demur.training.data.labelled import read_for_training
 from demur.training.data.loader import LoadedTable
+from demur.training.options import ColumnOptions
 
 HEADER = ["day", "town", "size", "price"]
 ROWS = [

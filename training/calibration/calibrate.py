@@ -12,7 +12,7 @@ from demur.errors import DemurError
 from demur.io.files import PathLike, atomic_write, check_destination
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
-from demur.keywords import sort_options
+from demur.keywords import takes
 from demur.manifest import HeldOut, Split, Target
 from demur.model import Graph, Model, open_graph
 from demur.outputs.postprocess import Outputs
@@ -24,24 +24,18 @@ from demur.training.data.fingerprints import Fingerprint
 from demur.training.evaluation import layout_metrics, metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
 from demur.training.model_file import with_manifest
-from demur.training.options import DEFAULT_LEVEL, PolicyOptions
+from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions
 from demur.training.tasks.detect import Data, open_for_model
 
 
-def calibrate(
-    model: Model | PathLike,
-    data: Any,
-    out: PathLike | None = None,
-    *,
-    split_by: str | None = None,
-    quiet: bool = False,
-    **options: Any,
-) -> Model:
+@takes(CalibrateOptions)
+def calibrate(options: CalibrateOptions) -> Model:
     """Calibrates a model on new labels, or on its own held-out rows with a new policy.
 
-    The options are those of `demur calibrate`. Any that is not given stays as the model has it.
+    An option that is not given stays as the model has it.
     """
-    asked, reading = sort_options(options, PolicyOptions, ReadOptions)
+    model, data, out, quiet = options.model, options.data, options.out, options.quiet
+    asked, reading, split_by = options, options.only(ReadOptions), options.split_by
     if out is not None:
         check_destination(out, data)
     graph = model.graph if isinstance(model, Model) else open_graph(model, "cpu")

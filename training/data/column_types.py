@@ -1,11 +1,8 @@
 """Decides what each column of a training table holds, and which are no use as inputs."""
 
 import collections
-import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -20,6 +17,7 @@ from demur.inputs.columns import (
     match_names,
 )
 from demur.io.tables import cells
+from demur.training.options import Names
 
 FEWEST_OF_A_LEVEL = 5
 """A rarer category is pooled, and the model file never names it."""
@@ -27,35 +25,6 @@ _SAMPLE = 400
 _ID_NAME = re.compile(
     r"(?:.*[ _.-])?(?:id|key|index|idx|row|no|nr|num|number|#)|unnamed.*|(?-i:.*[a-z]I[dD])", re.I
 )
-
-Names = str | Sequence[str]
-
-
-@dataclass(frozen=True)
-class ColumnOptions:
-    target: Names = ()
-    """The last column, unless given."""
-    ignore: Names = ()
-    categorical: Names = ()
-    numeric: Names = ()
-    split_by: str | None = None
-    corrections: Any = ()
-    """More data of the same kind, or several paths, that is fitted and never held out."""
-
-    @property
-    def more(self) -> list[Any]:
-        given = self.corrections
-        paths = isinstance(given, list | tuple) and all(
-            isinstance(x, str | os.PathLike) for x in given
-        )
-        return list(given) if paths else [given]
-
-    def refuse(self, data: str, *options: str) -> None:
-        for option in options:
-            if getattr(self, option):
-                raise DemurError(
-                    f"--{option} names a table's columns, and does not apply to {data}"
-                )
 
 
 def find_columns(asked: Names | None, present: Sequence[str], option: str) -> list[str]:

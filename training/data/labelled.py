@@ -20,6 +20,7 @@ from demur.training.data import column_types
 from demur.training.data.fingerprints import table_hashes
 from demur.training.data.loader import LoadedTable, unbiased
 from demur.training.data.splitting import Groups
+from demur.training.options import ColumnOptions
 
 INPUTS_SHOWN = 12
 
@@ -65,7 +66,7 @@ class Labelled:
 
 
 def read_for_training(
-    loaded: LoadedTable, more: Sequence[LoadedTable], asked: column_types.ColumnOptions
+    loaded: LoadedTable, more: Sequence[LoadedTable], asked: ColumnOptions
 ) -> Labelled:
     options, say = loaded.options, loaded.say
     table, frame, markers = loaded.table, loaded.batch.frame, options.markers
@@ -150,7 +151,7 @@ def read_for_model(loaded: LoadedTable, manifest: Manifest) -> Labelled:
 
 
 def column_roles(
-    loaded: LoadedTable, asked: column_types.ColumnOptions, never_target: str = ""
+    loaded: LoadedTable, asked: ColumnOptions, never_target: str = ""
 ) -> list[list[str]]:
     """The columns that are targets, ignored, categorical, numeric and split by."""
     table = loaded.table

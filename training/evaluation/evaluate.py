@@ -7,11 +7,11 @@ import polars as pl
 
 from demur.arrays import Floats
 from demur.errors import DemurError, quoted
-from demur.io.files import PathLike, check_destination
+from demur.io.files import check_destination
 from demur.io.sources import open_unlabelled
 from demur.io.tables.cells import date_text
 from demur.io.tables.options import ReadOptions
-from demur.keywords import sort_options
+from demur.keywords import takes
 from demur.model import Model, load
 from demur.text.progress import notice
 from demur.training.calibration.calibrate import held_out_rows, outputs_and_truth
@@ -19,24 +19,18 @@ from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.evaluation import layout_metrics, metrics
 from demur.training.evaluation.per_row import cross_fit, judge
+from demur.training.options import EvaluateOptions
 from demur.training.tasks.detect import Data, open_for_model
 
 MOST_GROUPS = 200
 
 
+@takes(EvaluateOptions)
 @np.errstate(all="ignore")
-def evaluate(
-    model: Model | PathLike,
-    data: Any,
-    *,
-    by: str | None = None,
-    ood: Any = None,
-    report: PathLike | None = None,
-    quiet: bool = False,
-    **options: Any,
-) -> dict[str, Any]:
+def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     """The figures of `demur evaluate --json`. With several targets, each is a dict by target."""
-    (reading,) = sort_options(options, ReadOptions)
+    model, data, report, quiet = options.model, options.data, options.report, options.quiet
+    by, ood, reading = options.by, options.ood, options.only(ReadOptions)
     if report is not None:
         check_destination(report, data, model, ood)
     loaded = model if isinstance(model, Model) else load(model)

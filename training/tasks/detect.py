@@ -15,7 +15,7 @@ from demur.training.data import column_types
 from demur.training.data.datasets import is_dataset
 from demur.training.data.labelled import Labelled, column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, unbiased
-from demur.training.options import FitOptions
+from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.base import Task
 from demur.training.tasks.image_tables import DepthTask, ImageRegressionTask, names_maps
 from demur.training.tasks.images import ImageTask
@@ -29,7 +29,7 @@ Data = Labelled | Task
 def open_for_training(
     data: Any,
     own: UserModule | None,
-    asked: column_types.ColumnOptions,
+    asked: ColumnOptions,
     options: FitOptions,
     reading: ReadOptions,
     say: Say,
@@ -56,7 +56,7 @@ def open_for_training(
         # demur wrote the corrections, so how DATA is read does not apply to them.
         loaded = LoadedTable(data, reading, say)
         added = [
-            LoadedTable(own, ReadOptions(reading.missing), say).as_corrections()
+            LoadedTable(own, ReadOptions(missing=reading.missing), say).as_corrections()
             for own in asked.more
         ]
         opened = _image_table(loaded, added, asked, options) or read_for_training(
@@ -99,7 +99,7 @@ def _is_poses(data: object) -> bool:
 def _image_table(
     loaded: LoadedTable,
     more: list[LoadedTable],
-    asked: column_types.ColumnOptions,
+    asked: ColumnOptions,
     options: FitOptions,
 ) -> Task | None:
     frame, markers = loaded.batch.frame, loaded.options.markers

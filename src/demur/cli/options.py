@@ -1,10 +1,14 @@
-"""Options that several commands share."""
+"""Makes a command's flags from its declared options."""
 
-import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from typing import Any
 
 import click
+
+from demur import keywords
+from demur.options import DeviceOptions
 
 Decorator = Callable[[Any], Any]
 
@@ -24,64 +28,60 @@ class PerTarget(click.ParamType[Any]):
         return {name.strip(): self._each.convert(amount, param, ctx) for name, _, amount in pairs}
 
 
-def together(*decorators: Decorator) -> Decorator:
-    return lambda command: functools.reduce(lambda f, add: add(f), reversed(decorators), command)
+class Counts(click.ParamType[Any]):
+    name = "n[,n]"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return tuple(click.INT.convert(count, param, ctx) for count in value.split(","))
+
+
+class GroupedCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
+                sections.setdefault(getattr(param, "heading", "Options"), []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+def declared(kind: type[keywords.Options], first: Sequence[str] = (), env: str = "") -> Decorator:
+    """The options named in `first` lead the help. With `env`, each has a variable so prefixed."""
+
+    def add(command: Any) -> Any:
+        for field in filter(lambda field: field.metadata, reversed(fields(kind))):
+            flag, types = keywords.flag(field.name), keywords.types_of(field)
+            each = click.STRING if str in types else click.FLOAT if float in types else None
+            details: dict[str, Any] = {"type": int if int in types else each}
+            if bool in types:
+                details = {"is_flag": True}
+            elif choices := keywords.choices_of(field):
+                details = {"type": click.Choice(choices)}
+            elif tuple in types:
+                details = {"type": Counts()}
+            elif each and Mapping in types:
+                details = {"type": PerTarget(each)}
+            details |= {"default": field.default, "show_default": field.default != ""}
+            details |= {"envvar": env + field.name.upper(), "show_envvar": True} if env else {}
+            details |= field.metadata["click"] | {"help": field.metadata["help"]}
+            flag += f"/--no-{flag[2:]}" if details["default"] is True else ""
+            command = click.option(flag, field.name, **details)(command)
+            if field.name not in first:
+                command.__click_params__[-1].heading = field.metadata["heading"]
+        return command
+
+    return add
+
+
+def call(function: Callable[..., Any], options: keywords.Options) -> Any:
+    """Skips the layer that serves Python callers, so that messages keep their flags."""
+    return inspect.unwrap(function)(options)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were set, under the names that the Python functions take."""
-    options = dict(options)
-    if options.pop("no_header", False):
-        options["header_row"] = 0
-    if options.get("names"):
-        options["names"] = options["names"].split(",")
-    if options.get("delimiter") in ("tab", "\\t"):
-        options["delimiter"] = "\t"
     return {name: value for name, value in options.items() if value not in (None, ())}
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-quiet = click.option("--quiet", is_flag=True, help="Print no progress or notices.")
-device = click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "cuda"]),
-    default="auto",
-    envvar="DEMUR_DEVICE",
-    help="auto (the default) takes CUDA if it works, and otherwise the CPU.",
-)
-reading = together(
-    click.option("--missing", multiple=True, help="A value that means missing. Can be repeated."),
-    click.option("--decimal", type=click.Choice([".", ","]), help="The file's decimal mark."),
-    click.option(
-        "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="Of day, month and year."
-    ),
-    click.option("--header-row", type=click.IntRange(1), help="The row with the column names."),
-    click.option("--no-header", is_flag=True, help="The columns are column_1, column_2 and so on."),
-    click.option("--names", metavar="A,B,...", help="Column names, in place of the file's."),
-    click.option("--delimiter", help="The character between cells, or `tab`."),
-    click.option("--encoding", help="The text encoding, such as cp1250."),
-    click.option("--sheet", help="The sheet of a workbook."),
-    click.option("--images", metavar="FOLDER", help="Where the images that DATA names are."),
-)
-limits = together(
-    *(
-        click.option(f"--max-{name}", type=PerTarget(click.FLOAT), help=f"Defer above this {what}.")
-        for name, what in (
-            ("aleatoric", "noise"),
-            ("epistemic", "model uncertainty"),
-            ("uncertainty", "total uncertainty"),
-        )
-    )
-)
-policy = together(
-    click.option("--review-budget", type=float, help="Share of cases to defer.  [default: 0.1]"),
-    click.option(
-        "--tolerance",
-        type=PerTarget(click.STRING),
-        help="Certify that accepted answers are this close: 5, 10% or price=10%,days=5.",
-    ),
-    click.option("--risk", type=float, help="Share that may miss it.  [default: 0.05]"),
-    limits,
-    click.option("--level", type=float, help="Coverage of the intervals.  [default: 0.9]"),
-    click.option("--split-by", metavar="COL", help="Keep groups together, or hold out late dates."),
-)
+device = declared(DeviceOptions)

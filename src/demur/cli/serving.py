@@ -7,6 +7,7 @@ import click
 
 from demur.cli import options
 from demur.errors import DemurError
+from demur.options import BenchOptions
 
 
 class Positive(click.ParamType[Any]):
@@ -25,16 +26,6 @@ class Positive(click.ParamType[Any]):
                 ctx,
             )
         return number
-
-
-class Counts(click.ParamType[Any]):
-    name = "n[,n]"
-
-    def __init__(self, most: int) -> None:
-        self._each = click.IntRange(1, most)
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return [self._each.convert(count, param, ctx) for count in value.split(",")]
 
 
 def setting(name: str, kind: Any, meaning: str) -> options.Decorator:
@@ -71,37 +62,25 @@ def serve(models: tuple[str, ...], **chosen: Any) -> None:
     run(models, Settings(**options.given(chosen)))
 
 
-@click.command()
+@click.command(cls=options.GroupedCommand)
 @click.argument("targets", nargs=-1, required=True, metavar="MODEL.onnx...|URL")
-@click.option(
-    "--batch-sizes", type=Counts(100_000), help="Instances per request.  [default: 1,32,1000]"
-)
-@click.option("--concurrency", type=Counts(4_096), help="Connections.  [default: 1,64]")
-@click.option("--rate", type=Positive(1e6), help="Hold this many requests a second instead.")
-@click.option("--seconds", type=Positive(3_600), help="For each measurement.  [default: 2]")
-@click.option("--data", metavar="DATA", help="Take instances from this table.")
-@click.option("--max-p99", type=Positive(1e7), help="Fail above this many ms, or on any error.")
-@click.option("--html", metavar="FILE", help="Write the results as a page with charts.")
 @options.as_json
-@options.device
-@options.reading
-@options.quiet
-def bench(
-    targets: tuple[str, ...], max_p99: float | None, html: str | None, as_json: bool, **chosen: Any
-) -> None:
+@options.declared(BenchOptions)
+def bench(targets: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Load-test model files on a server of its own, or a running server at a URL."""
     from demur.io.files import check_destination
     from demur.loadtest import results, sweep
 
-    if html:
-        check_destination(html, *targets, chosen["data"])
-    measured = sweep.run(targets, **options.given(chosen))
+    asked = BenchOptions(**chosen)
+    if asked.html:
+        check_destination(asked.html, *targets, asked.data)
+    measured = sweep.run(targets, asked)
     click.echo(
         json.dumps(results.as_json(measured), indent=2) if as_json else results.text(measured)
     )
-    if html:
-        results.write_page(html, measured)
-    if failure := results.failure(measured, max_p99):
+    if asked.html:
+        results.write_page(asked.html, measured)
+    if failure := results.failure(measured, asked.max_p99):
         raise DemurError(failure)
 
 

@@ -17,8 +17,9 @@ from demur.inputs.columns import Column, Problem, Record
 from demur.inputs.table import is_columns, is_frame
 from demur.manifest import Input, Target
 from demur.methods import METHODS
+from demur.options import PerTarget
 from demur.outputs.layouts import Sites
-from demur.policy import INVALID, REASONS, PerTarget, check_defer_or_error, limits_for
+from demur.policy import INVALID, REASONS, check_defer_or_error, limits_for
 from demur.predictions import COVARIANCES, NUMBERS, Answer, Predictions, PredictReply
 
 CHUNK_INSTANCES, CHUNK_IMAGES, CHUNK_LABELS = 2_000, 32, 1_000

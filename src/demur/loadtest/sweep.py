@@ -4,7 +4,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from demur.client.transport import Connection, is_url, model_path
 from demur.errors import DemurError
@@ -12,44 +11,35 @@ from demur.loadtest import workload
 from demur.loadtest.generator import generate
 from demur.loadtest.results import Measurement, measurement
 from demur.local_server import local_server
+from demur.options import BenchOptions
 from demur.text.progress import progress_bar
 
 WARM_UP_SHARE = 0.1
 RATE_CONNECTIONS, FEW_IMAGES = 256, 4
 
 
-def run(
-    targets: Sequence[str],
-    *,
-    batch_sizes: Sequence[int] = (),
-    concurrency: Sequence[int] = (),
-    rate: float | None = None,
-    seconds: float = 2.0,
-    data: str | None = None,
-    device: str = "auto",
-    quiet: bool = False,
-    **reading: Any,
-) -> list[Measurement]:
-    asked_sizes, batch_sizes = batch_sizes, batch_sizes or ((1,) if rate else (1, 32, 1_000))
-    concurrency = concurrency or ((RATE_CONNECTIONS,) if rate else (1, 64))
+def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
+    rate, seconds, asked_sizes = options.rate, options.seconds, options.batch_sizes
+    batch_sizes = asked_sizes or ((1,) if rate else (1, 32, 1_000))
+    concurrency = options.concurrency or ((RATE_CONNECTIONS,) if rate else (1, 64))
     urls = list(filter(is_url, targets))
     if urls and len(targets) > 1:
         raise DemurError("give model files, or one URL")
     with contextlib.ExitStack() as stack:
-        own_server = [*targets, "--device", device]
+        own_server = [*targets, "--device", options.device]
         url = urls[0] if urls else stack.enter_context(local_server(own_server)).url
         service = stack.enter_context(contextlib.closing(Connection(url, retries=0)))
         manifests = [service.ask(model_path(name)) for name in service.model_names()]
         if not manifests or not all(isinstance(m, dict) and "example" in m for m in manifests):
             raise DemurError(f"{service.base} does not answer as a demur server does")
-        advance = stack.enter_context(progress_bar("Measuring", quiet))
+        advance = stack.enter_context(progress_bar("Measuring", options.quiet))
         measured: list[Measurement] = []
         for before, manifest in enumerate(manifests):
             path = f"{model_path(manifest['name'])}:predict"
             send = functools.partial(generate, service.base + path, service.headers)
             instances = (
-                workload.from_table(manifest, data, **reading)
-                if data
+                workload.from_table(manifest, options.data, options)
+                if options.data
                 else workload.made_up(manifest)
             )
             usual = max(batch_sizes) if manifest["input"] is None else FEW_IMAGES

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 
 from demur.errors import DemurError
 from demur.inputs.columns import Column, as_instance
+from demur.io.tables.options import ReadOptions
 from demur.manifest import Input
 
 Instance = dict[str, Any]
@@ -33,15 +34,13 @@ def made_up(manifest: dict[str, Any]) -> list[Instance]:
     return [{c["name"]: cell(c) for c in manifest["columns"]} for _ in range(MOST_INSTANCES // 4)]
 
 
-def from_table(manifest: dict[str, Any], data: str, **reading: Any) -> list[Instance]:
+def from_table(manifest: dict[str, Any], data: str, options: ReadOptions) -> list[Instance]:
     """The table's first rows, with their values spelt as JSON spells them."""
     from demur.io.sources import open_instances
     from demur.io.tables.frames import FrameReader
-    from demur.io.tables.options import ReadOptions
     from demur.io.tables.source import open_table
 
     columns = TypeAdapter(list[Column]).validate_python(manifest["columns"])
-    options = ReadOptions(**reading)
     if manifest["input"] is not None:
         own: Input = TypeAdapter(Input).validate_python(manifest["input"])
         with open_instances(data, own, options, manifest["bytes_per_instance"]) as (table, read):

@@ -7,7 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from demur.arrays import Singles
 from demur.errors import DemurError
 from demur.runtime.environment import require_one_onnxruntime
 
-Device = Literal["auto", "cpu", "cuda"]
 Session = Any
 
 CUDA = "CUDAExecutionProvider"

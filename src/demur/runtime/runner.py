@@ -9,6 +9,7 @@ import numpy as np
 from demur.arrays import Singles
 from demur.errors import DemurError, quoted
 from demur.manifest import METADATA_KEY, Manifest
+from demur.options import Device
 from demur.runtime import devices
 from demur.runtime.environment import cpu_limit
 from demur.runtime.threads import in_parallel
@@ -41,8 +42,8 @@ class Runner:
         }
         self.outputs = list(self._batch_axes)
 
-    def move_to(self, device: devices.Device) -> None:
-        if device not in typing.get_args(devices.Device):
+    def move_to(self, device: Device) -> None:
+        if device not in typing.get_args(Device):
             raise DemurError(f"the device must be auto, cpu or cuda, not {quoted(device)}")
         if device == "cpu":
             return

@@ -5,13 +5,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from demur.keywords import spelling
+
 Advance = Callable[[float], None]
 LOG_SECONDS = 5
 
 
 def notice(text: str, quiet: bool) -> None:
     if not quiet:
-        print(text, file=sys.stderr, flush=True)
+        print(spelling.get()(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,7 @@ from PIL import Image
 import demur
 from demur.io.coco import read_people
 from demur.io.tables.options import ReadOptions
-from demur.training.data.column_types import ColumnOptions
-from demur.training.options import FitOptions
+from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.detect import open_for_training
 from tests.figures import instance, room, saved, scene
 from tests.helpers import call, claim, decide, metric, plane, run_demur, with_reviews

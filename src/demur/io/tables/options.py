@@ -3,37 +3,36 @@
 import codecs
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from demur.errors import DemurError, quoted
 from demur.io.files import PathLike
-from demur.io.tables.cells import DATE_ORDERS, DateOrder, DecimalMark
+from demur.io.tables.cells import DateOrder, DecimalMark
+from demur.keywords import Options, option
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    missing: Sequence[str | float] = ()
-    """Further spellings of a missing value, such as -200."""
-    decimal: DecimalMark | None = None
-    date_order: DateOrder | None = None
-    header_row: int | None = None
-    """The row that holds the column names, from 1. Zero when there is none."""
-    names: Sequence[str] = ()
-    """Column names to use in place of the file's."""
-    delimiter: str | None = None
-    encoding: str | None = None
-    sheet: str | None = None
-    images: PathLike | None = None
-    """The folder that images' names start from, if not the file's own."""
+class ReadOptions(Options, heading="Reading a file"):
+    missing: str | float | Sequence[str | float] = option(
+        (), "A value that means missing, such as -200. Can be repeated.", multiple=True
+    )
+    decimal: DecimalMark | None = option(None, "The file's decimal mark.")
+    date_order: DateOrder | None = option(None, "The order of day, month and year.")
+    header_row: int | None = option(None, "The row with the column names, from 1.", ge=0)
+    no_header: bool = option(False, "The columns are column_1, column_2 and so on.")
+    names: Sequence[str] = option("", "Column names, in place of the file's.", metavar="A,B,...")
+    delimiter: str | None = option(None, "The character between cells, or `tab`.")
+    encoding: str | None = option(None, "The text encoding, such as cp1250.")
+    sheet: str | None = option(None, "The sheet of a workbook.")
+    images: PathLike | None = option(None, "Where the data's images are.", metavar="FOLDER")
 
     def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise DemurError(f"--decimal must be . or , and not {quoted(self.decimal)}")
-        if self.date_order not in (None, *DATE_ORDERS):
-            raise DemurError(f"--date-order must be dmy, mdy or ymd, not {quoted(self.date_order)}")
-        if self.header_row is not None and self.header_row < 0:
-            raise DemurError("--header-row counts from 1")
+        super().__post_init__()
+        if self.no_header:
+            vars(self)["header_row"] = 0
+        if isinstance(self.names, str):
+            vars(self)["names"] = self.names.split(",") if self.names else ()
+        if self.delimiter in ("tab", "\\t"):
+            vars(self)["delimiter"] = "\t"
         if self.delimiter is not None and (
             len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'
         ):
@@ -50,5 +49,5 @@ class ReadOptions:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        several = not isinstance(self.missing, str | int | float)
-        return tuple(map(str, self.missing)) if several else (str(self.missing),)
+        given = self.missing
+        return tuple(map(str, [given] if isinstance(given, str | int | float) else given))

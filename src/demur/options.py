@@ -1,0 +1,62 @@
+"""The options of scoring and of load tests, and those that several commands share."""
+
+from collections.abc import Mapping
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, Literal
+
+from demur.io.files import PathLike
+from demur.io.tables.options import ReadOptions
+from demur.keywords import Options, option
+
+if TYPE_CHECKING:
+    from demur import Client, Model
+
+Device = Literal["auto", "cpu", "cuda"]
+PerTarget = float | Mapping[str, float]
+
+
+class Verbosity(Options):
+    quiet: bool = option(False, "Print no progress or notices.")
+
+
+class DeviceOptions(Options):
+    device: Device = option("auto", "auto takes CUDA if it works.", envvar="DEMUR_DEVICE")
+
+
+class LimitOptions(Options, heading="Fixed limits, in the target's units"):
+    max_aleatoric: PerTarget | None = option(None, "Defer above this noise.")
+    max_epistemic: PerTarget | None = option(None, "Defer above this model uncertainty.")
+    max_uncertainty: PerTarget | None = option(None, "Defer above this total uncertainty.")
+
+    @property
+    def maxima(self) -> dict[str, Any]:
+        return vars(self.only(LimitOptions))
+
+
+class ScoreOptions(Verbosity, DeviceOptions, ReadOptions, LimitOptions):
+    model: "Model | Client | PathLike" = field(kw_only=False)
+    data: Any = field(kw_only=False)
+    out: PathLike = field(kw_only=False)
+    deferred: PathLike | None = option(None, "Write the deferred rows here.", metavar="FILE")
+    prefix: str = option("", "Put this before the names of the new columns.")
+    format: Literal["csv", "tsv", "parquet", "jsonl"] | None = option(
+        None, "Of the output.", usual="by its extension, or csv"
+    )
+    key: str | None = option(None, "With a URL: names rows in the review queue.", metavar="COL")
+    idempotency_key: str | None = option(None, "With a URL: a rerun under it queues no case twice.")
+    on_unreachable: Literal["error", "defer"] | None = option(
+        None, "With a URL: fail, or defer the rows that get no answer.", usual="error"
+    )
+    quiet: bool = option(True, "Print no progress or notices.", default=False)
+
+
+class BenchOptions(DeviceOptions, Verbosity, ReadOptions):
+    batch_sizes: tuple[int, ...] | None = option(
+        None, "Instances per request.", ge=1, le=100_000, usual="1,32,1000"
+    )
+    concurrency: tuple[int, ...] | None = option(None, "Connections.", ge=1, le=4_096, usual="1,64")
+    rate: float | None = option(None, "Hold this many requests a second instead.", gt=0, le=10**6)
+    seconds: float = option(2, "For each measurement.", gt=0, le=3_600)
+    data: str | None = option(None, "Take instances from this table.", metavar="DATA")
+    max_p99: float | None = option(None, "Fail above this many ms, or on any error.", gt=0)
+    html: str | None = option(None, "Write the results as a page with charts.", metavar="FILE")
