@@ -14,8 +14,7 @@ from benchmarks.wrk import SERVER_CORE, on_core, wrk
 from demur.io.coco import read_people
 from demur.local_server import local_server
 from demur.training.data.splitting import FIT, TUNE
-from demur.training.fit.assembly import Run
-from demur.training.fit.driver import ExampleFit
+from demur.training.fit.driver import Driver
 from demur.training.options import FitOptions
 from demur.training.tasks.keypoints import KeypointTask
 
@@ -39,8 +38,10 @@ def training_rate(name: str, folder: Path) -> float:
             raise Timed
 
     roles = np.where(np.arange(len(people)) < 8, TUNE, FIT)
+    rows = np.arange(len(people))
+    people.prepare(rows, rows, options)
     with contextlib.suppress(Timed):
-        ExampleFit(people, roles, options, Run(None, None, lambda text: None, after_a_step)).run()
+        Driver(people, roles, rows, options).fit(after_a_step)
     return BATCH / np.median(np.diff(times[WARM_UP_STEPS:]))
 
 

@@ -22,7 +22,7 @@ class Evidence(nn.Module):
     """
 
     roots: Tensor
-    doubt: Tensor
+    novelty_gain: Tensor
     floor: Tensor
 
     def __init__(self, shape: Shape) -> None:
@@ -31,16 +31,16 @@ class Evidence(nn.Module):
         members, features, groups, dims = shape
         self.register_buffer("roots", torch.zeros(members, features, groups * features))
         self.register_buffer("floor", torch.zeros(groups, dims, dims))
-        self.register_buffer("doubt", torch.zeros(groups))
+        self.register_buffer("novelty_gain", torch.zeros(groups))
 
     def learn_from_left_out(self, errors: Tensor, noise: Tensor, counted: Tensor) -> None:
-        """Sets `doubt`, and the noise `floor` that a network misses where it memorised rows.
+        """Sets `novelty_gain`, and the noise `floor` that a network misses where it memorised rows.
 
         `errors` and `counted` are [members, rows, groups, n], and `noise` has another n.
         """
         count = counted.sum((0, 1)).clamp(min=1)
         typical = (errors.square() * counted).sum((0, 1)) / count
-        self.doubt.copy_(EPISTEMIC_PER_NOVELTY**2 * typical.mean(-1))
+        self.novelty_gain.copy_(EPISTEMIC_PER_NOVELTY**2 * typical.mean(-1))
 
         def misfit(share: float) -> Tensor:
             width = (noise.diagonal(0, -2, -1) + share * typical).sqrt()[..., None, None]
@@ -73,7 +73,7 @@ class Evidence(nn.Module):
         _, width, groups, dims = self.shape
         projected = torch.unflatten(features @ self.roots, -1, (groups, width))
         excess = (novelty[:, None] - 1).relu()
-        variance = (projected * projected).sum(-1).mean(0) + excess * excess * self.doubt
+        variance = (projected * projected).sum(-1).mean(0) + excess * excess * self.novelty_gain
         if dims == 1:
             return variance[..., None, None]
         return noise * (variance / mean_variance(noise))[..., None, None]

@@ -5,19 +5,18 @@ from torch import Tensor, nn
 
 from demur.models.evidence import Evidence
 from demur.models.heads import Head, Parameters
+from demur.models.novelty import NoNovelty
 from demur.models.trunks import Features, Trunk
 
 
 class Network(nn.Module):
     """The head sees each joint or pixel as a row, so all of them share its weights."""
 
-    def __init__(self, trunk: Trunk, head: Head, novelty: nn.Module, measured: bool) -> None:
+    def __init__(self, trunk: Trunk, head: Head, measured: bool) -> None:
         super().__init__()
-        self.trunk, self.head, self.novelty = trunk, head, novelty
+        self.trunk, self.head = trunk, head
+        self.novelty: nn.Module = NoNovelty()
         self.evidence = Evidence(head.shape) if measured else None
-
-    def distribution(self, inputs: Tensor) -> Parameters:
-        return self.read(self.trunk(inputs))
 
     def read(self, features: Features) -> Parameters:
         parameters: Parameters = self.head(features.values.flatten(1, -2))
@@ -56,18 +55,18 @@ class Network(nn.Module):
         aleatoric, learnt = (
             None if part is None else _average(part) for part in self.head.spreads(parameters)
         )
-        doubts = [] if learnt is None else [learnt]
+        epistemic = [] if learnt is None else [learnt]
         if len(locations) > 1:
             apart = locations - location
-            doubts.append(_average(apart[..., :, None] * apart[..., None, :]))
+            epistemic.append(_average(apart[..., :, None] * apart[..., None, :]))
         if self.evidence is not None and aleatoric is not None:
             aleatoric = aleatoric + self.evidence.floor
             by_site = novelty if len(places) == 1 else novelty[:, None].expand(places).flatten()
-            doubts.append(self.evidence(features.values.flatten(1, -2), by_site, aleatoric))
+            epistemic.append(self.evidence(features.values.flatten(1, -2), by_site, aleatoric))
         outputs = {
             "location": location.flatten(1),
             "aleatoric": _by_target(aleatoric),
-            "epistemic": _by_target(sum(doubts[1:], doubts[0]) if doubts else None),
+            "epistemic": _by_target(sum(epistemic[1:], epistemic[0]) if epistemic else None),
         }
         named = {name: _by_row(v, 0, places) for name, v in outputs.items() if v is not None}
         named["novelty"] = novelty

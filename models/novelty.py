@@ -11,6 +11,13 @@ class Affine(NamedTuple):
     bias: Tensor
 
 
+class NoNovelty(nn.Module):
+    """Stands in until the fit is over."""
+
+    def forward(self, pooled: Tensor) -> tuple[Tensor, None]:
+        return pooled.mean(1), None
+
+
 class TableNovelty(nn.Module):
     """The largest of three kinds of score, so that one wild input is not diluted by the rest.
 

@@ -29,14 +29,14 @@ class Body(nn.Module):
 
     def __init__(self, module: nn.Module | None = None) -> None:
         super().__init__()
-        self.own = module
+        self.module = module
 
     def prepare(self, inputs: Tensor) -> Tensor:
         return inputs
 
     def forward(self, inputs: Tensor) -> Seen:
         # A module may change its input in place.
-        return Seen(inputs.flatten(1) if self.own is None else self.own(inputs.clone()))
+        return Seen(inputs.flatten(1) if self.module is None else self.module(inputs.clone()))
 
 
 class PoseBody(Body):
@@ -95,6 +95,7 @@ class TensorTrunk(Trunk):
         """`sample` holds inputs. A frozen body's predictions are divided by `unit`."""
         super().__init__()
         self.body, self.sites = body, sites
+        self.foreign, self.fixed_predictions = body.module is not None, isinstance(body, FrozenBody)
         self.small = math.prod(sample.shape[1:]) <= SMALL_INPUT
         self.register_buffer("unit", unit)
         with torch.no_grad():
@@ -104,9 +105,9 @@ class TensorTrunk(Trunk):
             parts = torch.split(sample[: 32 if self.dense else None], 32)
             features = torch.cat([self._flat(body(part).features) for part in parts])
         self.inputs = Standardiser(self._summary(sample))
-        self.features = Standardiser(features, shared_gain=body.own is not None)
+        self.features = Standardiser(features, shared_gain=body.module is not None)
         # A trained module may have dropped the very inputs that the noise depends on.
-        self.sees_inputs = isinstance(body, FrozenBody) and not self.dense
+        self.sees_inputs = self.fixed_predictions and not self.dense
         self.neck = Neck(features.shape[-1] + self.sees_inputs * len(self.inputs.centre), neck)
         self.width, self.by_site = neck.width, None
         if sites and not self.dense:

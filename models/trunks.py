@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from demur.models.layers import FixedMaskDropout, MemberLinear
 
-FREQUENCIES = 6
+TABLE_DEPTH, FREQUENCIES = 3, 6
 # In radians per standard deviation.
 LOWEST_FREQUENCY, HIGHEST_FREQUENCY = 0.5, 40.0
 MOST_WAVES = 512
@@ -44,6 +44,9 @@ class NeckSize(NamedTuple):
 class Trunk(nn.Module):
     half_precision: torch.dtype | None = None
     """For the heavy layers, while fitting on hardware that has it."""
+    takes_half_precision = fixed_predictions = False
+    foreign = False
+    """It has layers that demur did not write, so it may not export."""
 
     def precision(self, inputs: Tensor) -> contextlib.AbstractContextManager[object]:
         if self.half_precision is None:
@@ -76,7 +79,6 @@ class TableTrunk(Trunk):
         members: int,
         width: int,
         rows: int,
-        depth: int = 3,
         dropout: float = 0.0,
         samples: int = 1,
     ) -> None:
@@ -95,10 +97,12 @@ class TableTrunk(Trunk):
         costs = strengths[:, None] * is_wave / (2 * members * math.sqrt(rows))
         self.register_buffer("gate_costs", costs[..., None])
         self.first = MemberLinear(members, len(gates), width)
-        self.hidden = nn.ModuleList(MemberLinear(members, width, width) for _ in range(depth - 1))
+        self.hidden = nn.ModuleList(
+            MemberLinear(members, width, width) for _ in range(TABLE_DEPTH - 1)
+        )
         self.dropouts = nn.ModuleList(
             FixedMaskDropout(width, dropout, samples) if dropout else nn.Identity()
-            for _ in range(depth)
+            for _ in range(TABLE_DEPTH)
         )
 
     def forward(self, inputs: Tensor) -> Features:

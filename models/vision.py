@@ -114,6 +114,7 @@ class ImageTrunk(Trunk):
     places: Tensor
     width: int
     """Of the features."""
+    takes_half_precision = True
 
     def __init__(self, backbone: Backbone, size: tuple[int, int]) -> None:
         super().__init__()

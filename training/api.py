@@ -24,8 +24,9 @@ from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.export import export
 from demur.training.fit import distributed
-from demur.training.fit.assembly import Fitted, Run
-from demur.training.fit.driver import ExampleFit
+from demur.training.fit.checkpoints import Checkpoint
+from demur.training.fit.driver import Driver
+from demur.training.fit.loop import Progress
 from demur.training.model_file import with_manifest
 from demur.training.options import (
     DEFAULT_LEVEL,
@@ -34,13 +35,14 @@ from demur.training.options import (
     TrainOptions,
     WrapOptions,
 )
-from demur.training.tasks.base import Task
+from demur.training.tasks.base import Task, row_hash
 from demur.training.tasks.detect import open_for_training
 from demur.training.tasks.module import UserModule
-from demur.training.tasks.table import fit_table
 
-# A table's operators are small, so more threads than this only wait for each other.
-MOST_TABLE_THREADS = 8
+# Before a fit this long, the export is tried, so that a layer which ONNX lacks fails at once.
+WORTH_A_TRIAL = 1_500
+# The exported graph must agree with the network on real rows that take this much memory.
+PROBE_BYTES = 400_000
 
 
 @takes(TrainOptions)
@@ -72,65 +74,83 @@ def _train(
     if out is not None and first:
         check_destination(out, data, *asked.more)
     quiet = quiet or not first
-    labelled = open_for_training(data, own, asked, fitting, reading, lambda t: notice(t, quiet))
-    names = labelled.target_names
+    task = open_for_training(data, own, asked, fitting, reading, lambda t: notice(t, quiet))
+    names = task.target_names
     if fitting.multivariate and len(names) < 2:
         raise DemurError("--multivariate needs two or more targets")
-    certifying = policy.tolerances(names, labelled.sites) is not None
+    certifying = policy.tolerances(names, task.sites) is not None
     policy.limits(names, METHODS[fitting.method].parts)
     rng, level = np.random.default_rng(fitting.seed), policy.level or DEFAULT_LEVEL
-    free = ~labelled.fit_only
-    groups = labelled.groups and labelled.groups.of(free)
+    free = ~task.fit_only
+    groups = task.groups and task.groups.of(free)
     partition = splitting.split_for_training(int(free.sum()), level, certifying, groups, rng)
     roles, unit = np.full(len(free), splitting.FIT, np.uint8), np.arange(len(free)) + len(free)
     roles[free], unit[free] = partition.roles, splitting.units(len(partition.roles), groups)
 
-    threads = cpu_limit() if isinstance(labelled, Task) else MOST_TABLE_THREADS
     with distributed.process_group():
-        with _repeatable(fitting.seed, threads), progress_bar("Training", quiet) as advance:
-            run = Run(out, (fitting, roles.tobytes()), lambda t: notice(t, quiet), advance)
-            if isinstance(labelled, Task):
-                fitted = ExampleFit(labelled, roles, fitting, run).run()
-            else:
-                fitted = fit_table(labelled, roles, unit, fitting, rng, run)
-            graph = (
-                _graph(
-                    fitted,
-                    roles,
-                    Fingerprint(fitted.hashes[free]).record(partition, groups),
-                    fitting,
-                )
-                if first
-                else None
-            )
+        with _repeatable(fitting.seed, task.most_threads):
+            task.prepare(np.flatnonzero(roles == splitting.FIT), unit, fitting)
+            notice(task.summary(), quiet)
+            driver = Driver(task, roles, unit, fitting)
+            progress, checkpoint = _fit(driver, task, fitting, out, quiet)
+            split = Fingerprint(task.row_hashes[free]).record(partition, groups)
+            graph = _graph(driver, task, progress, roles, split, fitting) if first else None
         if graph is None:
             return Model(distributed.broadcast(b""), "model" if out is None else Path(out).stem)
-        split, folds = graph.manifest.training.split, np.zeros_like(roles)
+        folds = np.zeros_like(roles)
         folds[free] = partition.folds
         partition = splitting.Partition(roles, folds)
-        model = calibrate_and_save(graph, labelled, partition, split, policy, out, run.finish)
+        finish = checkpoint.remove if checkpoint else lambda: None
+        model = calibrate_and_save(graph, task, partition, split, policy, out, finish)
         distributed.broadcast(model.graph.runner.content)
         return model
 
 
-def _graph(fitted: Fitted, roles: Codes, split: Split, options: FitOptions) -> Graph:
-    fitted_hashes, repeat_share = Fingerprint(fitted.hashes).sample_fitted(roles)
+def _fit(
+    driver: Driver, task: Task, options: FitOptions, out: PathLike | None, quiet: bool
+) -> tuple[Progress, Checkpoint | None]:
+    network, rows, checkpoint = driver.network, len(driver.rows), None
+    if driver.schedule.steps > WORTH_A_TRIAL and network.trunk.foreign:
+        export(network, task.batch(driver.rows[:3])[0].numpy())
+    if out is not None and (Path(out).is_file() or not Path(out).exists()):
+        start = row_hash(*(weight.detach().numpy().tobytes() for weight in network.parameters()))
+        run = options, driver.rows.tobytes(), task.row_hashes.tobytes(), task.labels_hash, start
+        checkpoint = Checkpoint(out, run, lambda text: notice(text, quiet))
+    device = driver.device.type + " in bfloat16" * (driver.precision is not None)
+    notice(f"Fitting {options.method} to {rows:,} rows on {device}.", quiet)
+    with progress_bar("Training", quiet) as advance:
+        progress = driver.fit(advance, checkpoint)
+    epochs = progress.step * driver.batch_size / rows
+    notice(
+        f"Fitted {epochs:.1f} epochs in {progress.seconds:.0f} s. Exporting and calibrating.", quiet
+    )
+    return progress, checkpoint
+
+
+def _graph(
+    driver: Driver, task: Task, progress: Progress, roles: Codes, split: Split, options: FitOptions
+) -> Graph:
+    network, architecture = driver.measure(), driver.architecture
+    fitted_hashes, repeat_share = Fingerprint(task.row_hashes).sample_fitted(roles)
     manifest = Manifest(
         method=options.method,
         sampling="mc_dropout" if options.masks else "single_pass",
+        members=options.masks or architecture.members,
         multivariate=options.multivariate,
+        bytes_per_instance=architecture.bytes_per_instance,
         training=Training(
             seed=options.seed,
             rows=len(roles),
-            fit_rows=int(np.count_nonzero(roles == splitting.FIT)),
-            steps=fitted.progress.kept_step,
+            fit_rows=len(driver.rows),
+            steps=progress.kept_step,
             split=split,
             fitted_hashes=fitted_hashes,
             repeat_share=repeat_share,
         ),
-        **fitted.described,
+        **task.described(network, driver.rows),
     )
-    return Graph(with_manifest(export(fitted.network, fitted.probe), manifest), "cpu")
+    probe = task.batch(driver.rows[: max(3, PROBE_BYTES // architecture.bytes_per_instance)])[0]
+    return Graph(with_manifest(export(network, probe.numpy()), manifest), "cpu")
 
 
 @contextlib.contextmanager

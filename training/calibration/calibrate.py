@@ -25,7 +25,8 @@ from demur.training.evaluation import layout_metrics, metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
 from demur.training.model_file import with_manifest
 from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions
-from demur.training.tasks.detect import Data, open_for_model
+from demur.training.tasks.base import Task
+from demur.training.tasks.detect import open_for_model
 
 
 @takes(CalibrateOptions)
@@ -42,7 +43,7 @@ def calibrate(options: CalibrateOptions) -> Model:
     manifest, trained = graph.manifest, graph.manifest.training
     policy = asked.or_those_of(manifest)
     table = open_for_model(data, manifest, reading, lambda text: notice(text, quiet))
-    fingerprint = Fingerprint(table.hashes(graph.encoder, manifest.targets))
+    fingerprint = Fingerprint(table.row_hashes)
     partition, split = fingerprint.partition(trained.split), trained.split
     if partition is None:
         fingerprint.refuse_fitted_rows(trained, table.label)
@@ -71,7 +72,7 @@ def calibrate(options: CalibrateOptions) -> Model:
 @np.errstate(all="ignore")
 def calibrate_and_save(
     graph: Graph,
-    table: Data,
+    table: Task,
     partition: splitting.Partition,
     split: Split,
     options: PolicyOptions,
@@ -128,7 +129,7 @@ def _within_labels(target: Target, truth: Floats) -> Target:
     return target.model_copy(update={"floor": floor, "cap": cap})
 
 
-def outputs_and_truth(graph: Graph, table: Data, rows: Indices) -> tuple[Outputs, Floats]:
+def outputs_and_truth(graph: Graph, table: Task, rows: Indices) -> tuple[Outputs, Floats]:
     """Through the path that serving takes, at the judged sites."""
     parts, truths = [], []
     for read, truth in map(table.read, table.parts(rows)):
@@ -138,7 +139,7 @@ def outputs_and_truth(graph: Graph, table: Data, rows: Indices) -> tuple[Outputs
 
 
 def held_out_rows(
-    graph: Graph, table: Data, partition: splitting.Partition
+    graph: Graph, table: Task, partition: splitting.Partition
 ) -> tuple[HeldOutRows, np.ndarray]:
     """The graph's outputs for the rows that were not fitted, and where those are in the table."""
     roles, folds = partition

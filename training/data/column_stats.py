@@ -58,7 +58,7 @@ def normal_ranks(targets: Floats, fit: Flags) -> Floats:
 def encode_out_of_fold(
     inputs: Singles, encoder: Encoder, values: Floats, target_ranks: Floats, fold: Indices
 ) -> None:
-    """Recomputes the fitted rows' category effects out of fold, or each would leak its target."""
+    """Recomputes the category effects out of fold, or each row's would leak its target."""
     for at, column in enumerate(encoder.columns):
         if isinstance(column, CategoryColumn) and column.effects:
             stop, count = encoder.spans[at].stop, len(column.levels)

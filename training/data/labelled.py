@@ -3,26 +3,19 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
-from demur.inputs.columns import Column, NumberColumn, Rows, as_instance
+from demur.inputs.columns import Column, NumberColumn
 from demur.io.tables.cells import fold
-from demur.manifest import Manifest, Target
-from demur.outputs.units import Units
-from demur.text import summary
+from demur.manifest import Manifest
 from demur.training.data import column_types
-from demur.training.data.fingerprints import table_hashes
 from demur.training.data.loader import LoadedTable, unbiased
 from demur.training.data.splitting import Groups
 from demur.training.options import ColumnOptions
-
-INPUTS_SHOWN = 12
 
 
 @dataclass
@@ -37,32 +30,6 @@ class Labelled:
     grouped_by: Callable[[str, str], Groups]
     """From a column's name, and the option that gave it."""
     fit_only: Flags
-    groups: Groups | None = None
-    sites: None = None
-
-    def __len__(self) -> int:
-        return len(self.values)
-
-    def read(self, rows: Indices) -> tuple[Rows, Floats]:
-        return Rows(self.values[rows]), self.targets[rows]
-
-    def parts(self, rows: Indices) -> list[Indices]:
-        return [rows]
-
-    def hashes(self, encoder: Any, targets: Sequence[Target]) -> NDArray[np.uint64]:
-        return table_hashes(encoder, Units(targets), self.values, self.targets)
-
-    def case(self, row: int) -> str:
-        cells = as_instance(self.columns, self.values[row].tolist())
-        shown = [
-            f"{name} {summary.number(cell) if isinstance(cell, float) else cell or 'missing'}"
-            for name, cell in cells.items()
-        ]
-        return ", ".join(shown[:INPUTS_SHOWN]) + ", ..." * (len(shown) > INPUTS_SHOWN)
-
-    @property
-    def target_names(self) -> list[str]:
-        return [column.name for column in self.target_columns]
 
 
 def read_for_training(
@@ -130,7 +97,6 @@ def read_for_training(
         np.concatenate([own.batch.numbers[kept] for own, kept in pairs]),
         functools.partial(loaded.groups, keep),
         np.concatenate([own.fit_only[kept] for own, kept in pairs]),
-        loaded.groups(keep, asked.split_by, "--split-by") if asked.split_by else None,
     )
 
 

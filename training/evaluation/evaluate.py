@@ -20,7 +20,8 @@ from demur.training.data.fingerprints import Fingerprint
 from demur.training.evaluation import layout_metrics, metrics
 from demur.training.evaluation.per_row import cross_fit, judge
 from demur.training.options import EvaluateOptions
-from demur.training.tasks.detect import Data, open_for_model
+from demur.training.tasks.base import Task
+from demur.training.tasks.detect import open_for_model
 
 MOST_GROUPS = 200
 
@@ -60,10 +61,10 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     return figures
 
 
-def _judge_table(model: Model, table: Data) -> tuple[pl.DataFrame, str]:
+def _judge_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
     """Lines whose `row` is a position in the table, and which of its rows they are."""
     manifest = model.manifest
-    fingerprint = Fingerprint(table.hashes(model.graph.encoder, manifest.targets))
+    fingerprint = Fingerprint(table.row_hashes)
     if (partition := fingerprint.partition(model.calibration.split)) is not None:
         held, rows = held_out_rows(model.graph, table, partition)
         judged, basis = cross_fit(manifest, held), "held_out"

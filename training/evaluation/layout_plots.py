@@ -18,13 +18,13 @@ from demur.outputs.layouts import Joints
 from demur.outputs.units import Units
 from demur.training.evaluation import layout_metrics, metrics
 from demur.training.evaluation.plots import BLUE, GREY, ORANGE, Plot, as_uri
-from demur.training.tasks.detect import Data
+from demur.training.tasks.base import Task
 
 PART_COLOURS = {"aleatoric": ORANGE, "epistemic": "#17b3a3", "uncertainty": BLUE}
 SHOWN = 4
 
 
-def pictures(model: Model, data: Data, judged: pl.DataFrame) -> str:
+def pictures(model: Model, data: Task, judged: pl.DataFrame) -> str:
     """Of instances from the most certain to the least."""
     ordered = judged.unique("row").sort("score", "row")["row"].to_numpy()
     rows = ordered[(np.linspace(0.05, 0.97, SHOWN) * len(ordered)).astype(int)]
@@ -66,7 +66,7 @@ def _grid(titles: list[str], columns: int, aspect: float) -> tuple[Figure, Any]:
     return figure, grid
 
 
-def _ellipses(model: Model, data: Data, rows: Indices) -> Figure:
+def _ellipses(model: Model, data: Task, rows: Indices) -> Figure:
     """Fig. S3 of the pose paper. Joints in 3D are seen from the camera."""
     (read, truth), calibration, sites = data.read(rows), model.calibration, model.manifest.sites
     outputs, result = model.graph.outputs(read), model.answer(read)
@@ -104,7 +104,7 @@ def _draw(axes: Axes, places: Floats, shapes: Floats, radius: float, **style: An
         axes.add_patch(Ellipse(place, 2 * radius * long, 2 * radius * short, angle=angle, **style))
 
 
-def _maps(model: Model, data: Data, rows: Indices) -> Figure:
+def _maps(model: Model, data: Task, rows: Indices) -> Figure:
     read, truth = data.read(rows)
     result = model.answer(read)
     truth = truth.reshape(result.prediction.shape)

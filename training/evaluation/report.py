@@ -9,7 +9,7 @@ from demur.io.files import PathLike
 from demur.model import Model
 from demur.text import pages, summary
 from demur.training.evaluation import layout_plots, metrics, plots, text
-from demur.training.tasks.detect import Data
+from demur.training.tasks.base import Task
 
 WORST_CASES, FEW_ROWS = 10, 200
 
@@ -17,7 +17,7 @@ WORST_CASES, FEW_ROWS = 10, 200
 def write_report(
     path: PathLike,
     model: Model,
-    table: Data,
+    table: Task,
     judged: pl.DataFrame,
     figures: dict[str, Any],
     spreads: dict[str, tuple[Floats, Floats]] | None,
@@ -42,7 +42,7 @@ def write_report(
 
 
 def _sites(
-    model: Model, table: Data, judged: pl.DataFrame, figures: dict[str, Any]
+    model: Model, table: Task, judged: pl.DataFrame, figures: dict[str, Any]
 ) -> dict[str, Any] | None:
     if model.manifest.sites is None:
         return None
@@ -56,7 +56,7 @@ def _sites(
     }
 
 
-def _target(name: str, lines: pl.DataFrame, table: Data, figures: dict[str, Any]) -> dict[str, Any]:
+def _target(name: str, lines: pl.DataFrame, table: Task, figures: dict[str, Any]) -> dict[str, Any]:
     own = text.of_target(figures, name)
     errors = lines.with_columns(error=(pl.col("prediction") - pl.col("truth")).abs())
     worst = errors.filter(pl.col("code") == 0).sort("error", descending=True)

@@ -1,199 +1,200 @@
-"""Fits a network to examples that are read a batch at a time: images, poses or tensors."""
+"""Fits a network to any task: its batches, its validation, and what is measured afterwards."""
 
-import collections
 import itertools
 import math
+import pkgutil
 from collections.abc import Iterator
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from demur.arrays import Codes, Floats, Indices
-from demur.inputs.columns import Rows
+from demur.methods import method_named
+from demur.models import heads
+from demur.models.evidence import FLOOR_DOF
 from demur.models.layers import without_masks
+from demur.models.losses import student_nll, whiten
 from demur.models.network import Network
-from demur.models.tensors import TensorTrunk
 from demur.models.trunks import Features
-from demur.outputs.layouts import in_pixels
-from demur.outputs.units import Units
 from demur.runtime.threads import ahead
-from demur.text.summary import input_line
+from demur.text.progress import Advance
+from demur.training.calibration.conformal import LEAST_DOF_PILED
 from demur.training.data import splitting
-from demur.training.export import export
-from demur.training.fit import assembly, distributed
-from demur.training.fit.loop import Batch, Fit, Schedule
-from demur.training.fit.novelty import fit_feature_novelty, fit_number_novelty
+from demur.training.fit import distributed
+from demur.training.fit.checkpoints import Checkpoint
+from demur.training.fit.loop import Batch, Fit, Progress, Schedule
 from demur.training.fit.optimiser import half_precision
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Task, row_hash
-from demur.training.tasks.images import DEFAULT_BACKBONE, ImageTask
+from demur.training.tasks.base import Task
 
-CHECKS = 10
-# The stopping step is picked on this many batches, and the evidence measured on this many rows.
-CHECKED_BATCHES, MEASURED_ROWS = 8, 20_000
-# With --minutes alone the fit takes all of them, up to this many times its usual length.
-LONGEST = 15
-# Before a fit this long, the export is tried, so that a layer which ONNX lacks fails at once.
-WORTH_A_TRIAL = 1_500
-PROBE_ROWS = 3
+FEWEST_FOLDS, LARGEST_FOLD, VALIDATION_FOLDS = 8, 2_500, 4
+VALIDATION_BATCHES = 8
+# In standard deviations. Caps what one wrong label adds to a measure of error.
+LARGEST_ERROR = 10.0
 
 
-class ExampleFit:
-    """The tune rows pick the stopping step, and show the errors that the fitted rows hide."""
+class Validation(NamedTuple):
+    """Tensors are [members, rows x sites, groups, ...], but for `pooled`."""
 
-    def __init__(
-        self, examples: Task, roles: Codes, options: FitOptions, run: assembly.Run
-    ) -> None:
-        self._examples, self._options, self._run = examples, options, run
-        rng, self._device = np.random.default_rng(options.seed), distributed.device()
-        self._fit_rows = rng.permutation(np.flatnonzero(roles == splitting.FIT))
-        tune = rng.permutation(np.flatnonzero(roles == splitting.TUNE))
-        self._tune = [examples.read(rows) for rows in examples.parts(tune)[:CHECKED_BATCHES]]
-        self._targets = examples.describe_targets(self._fit_rows, options)
-        self._units = Units(self._targets)
-        self._every = examples.sites.stride if examples.sites else 1
+    residuals: Tensor
+    noise: Tensor | None
+    counted: Tensor
+    """Which entries have a label that the member did not fit."""
+    pooled: Tensor
 
-    def run(self) -> assembly.Fitted:
-        examples, options, rows = self._examples, self._options, len(self._fit_rows)
-        built = examples.build(self._fit_rows, self._targets, options)
-        piled = [target.piled for target in self._targets]
-        network = assembly.assemble(
-            built.trunk, Unjudged(), built.members, built.width, piled, options
-        )
-        probe = examples.read(self._fit_rows[:PROBE_ROWS])[0].values
-        batch, schedule = self._schedule()
-        if schedule.steps > WORTH_A_TRIAL and self._may_not_export(network):
-            export(network, probe)
-        if isinstance(examples, ImageTask):
-            network.trunk.half_precision = half_precision(self._device)
-        precision = " in bfloat16" * (network.trunk.half_precision is not None)
-        self._run.say(input_line(examples.input))
-        self._run.say(
-            f"Fitting {options.method} to {rows:,} rows on {self._device.type}{precision}."
-        )
 
-        fit = Fit(network.to(self._device), schedule)
-        start = row_hash(*(w.detach().cpu().numpy().tobytes() for w in network.parameters()))
-        checkpoint = self._run.checkpoint(examples.row_hashes, examples.labels_hash, start)
-        progress = fit.run(
-            lambda step: self._batches(batch, step), self._error, self._run.advance, checkpoint
-        )
-        self._run.say(
-            f"Fitted {progress.step * batch / rows:.1f} epochs in {progress.seconds:.0f} s. "
-            "Measuring, exporting and calibrating."
-        )
-        if distributed.rank() == 0:
-            with torch.no_grad(), without_masks(network):
-                self._measure(network)
+class Driver:
+    """Validation rows pick the stopping step, and show the errors that the fitted rows hide."""
+
+    def __init__(self, task: Task, roles: Codes, groups: Indices, options: FitOptions) -> None:
+        """`task` has been prepared, and `groups` keeps rows together in the members' folds."""
+        self._task, self._options = task, options
+        rng, self.device = np.random.default_rng(options.seed), distributed.device()
+        self.rows = rng.permutation(np.flatnonzero(roles == splitting.FIT))
+        self._recipe = task.recipe(len(self.rows), options)
+        self.architecture = built = task.build(self.rows, options)
+        self.network = self._assemble()
+        self._every = task.sites.stride if task.sites else 1
+        self._fits = np.tile(roles == splitting.FIT, (1, 1))
+        if self._recipe.cross_validated:
+            count = max(FEWEST_FOLDS, built.members, len(self.rows) // LARGEST_FOLD)
+            fold = splitting.folds(groups[self.rows], count, rng)
+            self._fits = self._fits.repeat(built.members, axis=0)
+            self._fits[:, self.rows] = fold != np.arange(built.members)[:, None]
+            self.validation_rows = self.rows[fold < built.members][
+                : VALIDATION_FOLDS * LARGEST_FOLD
+            ]
+            self._checks, self._slack = 25, 0.5 / math.sqrt(len(self.validation_rows))
+        else:
+            tune = rng.permutation(np.flatnonzero(roles == splitting.TUNE))
+            self.validation_rows = tune[: VALIDATION_BATCHES * task.rows_at_once]
+            self._checks, self._slack = 10, 0.02
+        self._validation = [
+            self._on_device(*task.batch(rows), ~self._fits[:, rows])
+            for rows in task.parts(self.validation_rows)
+        ]
+        self.batch_size, self.schedule = self._schedule()
+        self.precision = half_precision(self.device) if built.trunk.takes_half_precision else None
+
+    def fit(
+        self, advance: Advance = lambda done: None, checkpoint: Checkpoint | None = None
+    ) -> Progress:
+        self.network.trunk.half_precision = self.precision
+        fit = Fit(self.network.to(self.device), self.schedule)
+        return fit.run(self._batches, self._error, advance, checkpoint)
+
+    @torch.no_grad()
+    def measure(self) -> Network:
+        """Gives the fitted network its evidence and its novelty score, and returns it."""
+        network, task, pooled = self.network, self._task, []
+        rows, validation = self.rows[: self._recipe.measured_rows], self.validate(network)
+
+        def precisions() -> Iterator[tuple[Tensor, Tensor]]:
+            """An instance's joints or pixels count as one row in all."""
+            for part in task.parts(rows):
+                batch = self._on_device(*task.batch(part), self._fits[:, part])
+                features, _, mask = self._features(network, batch)
+                pooled.append(features.pooled.cpu())
+                if network.evidence is not None:
+                    noise = cast(Tensor, network.head.spreads(network.read(features)).aleatoric)
+                    variance = heads.mean_variance(noise + network.evidence.floor)
+                    share = features.values.shape[2:-1].numel() * len(rows) / len(self.rows)
+                    yield features.values.flatten(1, -2), mask.any(-1) / (variance * share)
+
+        with without_masks(network):
+            if network.evidence is None or validation.noise is None:
+                list(precisions())
+            else:
+                errors = validation.residuals.abs().clamp(max=LARGEST_ERROR)
+                network.evidence.learn_from_left_out(errors, validation.noise, validation.counted)
+                network.evidence.measure(precisions())
+        unseen, seed = validation.pooled.cpu(), self._options.seed
+        network.novelty = task.novelty(network.trunk, torch.cat(pooled), unseen, seed)
         network.trunk.half_precision = None
-        described = {
-            "members": options.masks or built.members,
-            "bytes_per_instance": built.bytes_per_instance,
-            "input": examples.input,
-            "sites": examples.sites,
-            "targets": self._targets,
-        }
-        return assembly.Fitted(network.cpu(), progress, probe, examples.row_hashes, described)
+        return network.cpu()
 
-    def _may_not_export(self, network: Network) -> bool:
-        if isinstance(network.trunk, TensorTrunk):
-            return network.trunk.body.own is not None
-        return self._options.backbone not in (None, DEFAULT_BACKBONE)
+    @torch.no_grad()
+    def validate(self, network: Network) -> Validation:
+        with without_masks(network):
+            features, targets, masks = zip(
+                *(self._features(network, batch) for batch in self._validation), strict=True
+            )
+            parts = list(map(network.read, features))
+        parameters = {name: torch.cat([part[name] for part in parts], 1) for name in parts[0]}
+        residuals = torch.cat(targets, 1) - parameters["gamma"]
+        return Validation(
+            residuals,
+            network.head.spreads(parameters).aleatoric,
+            torch.cat(masks, 1).expand_as(residuals),
+            torch.cat([part.pooled for part in features]),
+        )
+
+    def _error(self, network: Network) -> float:
+        residuals, noise, counted, _ = self.validate(network)
+        errors, count = residuals.abs().clamp(max=LARGEST_ERROR), counted.sum().clamp(min=1)
+        if noise is None or not network.trunk.fixed_predictions:
+            return float((errors * counted).sum() / count)
+        # Only the likelihood can tell the steps apart. Its exponential is positive, as errors are.
+        width = noise.diagonal(0, -2, -1).sqrt()[..., None, None]
+        white = whiten(errors[..., None], width, counted[..., None])
+        return float((student_nll(white, torch.full_like(errors, FLOOR_DOF)).sum() / count).exp())
+
+    def _assemble(self) -> Network:
+        options, (trunk, members, width, _) = self._options, self.architecture
+        piled = torch.tensor([target.piled for target in self._task.targets])
+        groups, dims = (1, len(piled)) if options.multivariate else (len(piled), 1)
+        method, shape = method_named(options.method), heads.Shape(members, width, groups, dims)
+        head = pkgutil.resolve_name(method.head)(shape, **method.head_options(options))
+        head.limit_tails(LEAST_DOF_PILED * piled)
+        return Network(trunk, head, method.measures_evidence)
 
     def _schedule(self) -> tuple[int, Schedule]:
-        options, rows = self._options, len(self._fit_rows)
-        recipe = self._examples.recipe(rows)
+        options, recipe, rows = self._options, self._recipe, len(self.rows)
         batch = min(rows, options.batch_size or recipe.batch * distributed.world_size())
-        steps = math.ceil(recipe.steps * recipe.batch / batch) * (LONGEST if options.minutes else 1)
+        steps = math.ceil(recipe.steps * recipe.batch / batch)
+        steps *= recipe.longest if options.minutes else 1
         if options.epochs:
             steps = math.ceil(options.epochs * rows / batch)
-        pretrained_rate = options.learning_rate or recipe.pretrained_rate
-        return batch, Schedule(
-            steps, options.seconds, recipe.rate, pretrained_rate, checks=CHECKS, slack=0.02
-        )
+        rates = recipe.rate, options.learning_rate or recipe.pretrained_rate
+        return batch, Schedule(steps, options.seconds, *rates, self._checks, self._slack)
 
-    def _batches(self, size: int, first: int) -> Iterator[Batch]:
+    def _batches(self, first: int) -> Iterator[Batch]:
         """A step's rows and augmentation follow from its number, so a resumed fit carries on."""
-        seed, per_epoch = self._options.seed, len(self._fit_rows) // size
+        seed, size = self._options.seed, self.batch_size
+        per_epoch = len(self.rows) // size
 
         def plan() -> Iterator[tuple[int, Indices]]:
             for epoch in itertools.count(first // per_epoch):
-                order = np.random.default_rng([seed, epoch]).permutation(self._fit_rows)
+                order = np.random.default_rng([seed, epoch]).permutation(self.rows)
                 steps = enumerate(order[: per_epoch * size].reshape(-1, size), epoch * per_epoch)
-                yield from ((step, rows) for step, rows in steps if step >= first)
+                yield from (
+                    (step, distributed.shard(rows)) for step, rows in steps if step >= first
+                )
 
         def load(planned: tuple[int, Indices]) -> Batch:
-            rng = np.random.default_rng([seed, planned[0], distributed.rank(), 1])
-            inputs, truth = self._examples.augmented(
-                distributed.shard(planned[1]), rng, planned[0] // per_epoch
-            )
-            return Batch(inputs.to(self._device), *self._standard(truth), self._every)
+            step, rows = planned
+            rng = np.random.default_rng([seed, step, distributed.rank(), 1])
+            augmented = self._task.augmented(rows, rng, step // per_epoch)
+            return self._on_device(*augmented, self._fits[:, rows])
 
-        # On a CPU the fit has the cores already, and a user's Dataset may not suit threads.
-        waits = self._device.type == "cuda" and isinstance(self._examples, ImageTask)
+        # On a CPU the fit has the cores already.
+        waits = self._recipe.prefetch and self.device.type == "cuda"
         return ahead(load, plan()) if waits else map(load, plan())
 
-    def _standard(self, truth: Floats, windows: Floats | None = None) -> tuple[Tensor, Tensor]:
-        standard = torch.from_numpy(self._units.standardise(truth, windows)).to(self._device)
-        return standard.nan_to_num().float(), ~standard.isnan()[None]
+    def _on_device(self, inputs: Tensor, targets: Floats, counted: np.ndarray) -> Batch:
+        """`counted` is [members or 1, rows]."""
+        known = ~np.isnan(targets)
+        mask = counted.reshape(*counted.shape, *[1] * (targets.ndim - 1)) & known
+        arrays = np.where(known, targets, 0).astype(np.float32), mask
+        targets_on, mask_on = (torch.from_numpy(array).to(self.device) for array in arrays)
+        return Batch(inputs.to(self.device), targets_on, mask_on, self._every)
 
-    def _seen(self, network: Network, read: tuple[Rows, Floats]) -> tuple[Features, Tensor, Tensor]:
-        """Features, targets and mask, at the judged sites."""
-        rows, truth = read
-        features = network.trunk(torch.from_numpy(rows.values).to(self._device))
+    def _features(self, network: Network, batch: Batch) -> tuple[Features, Tensor, Tensor]:
+        """Features, grouped targets and grouped mask, at the sites that are scored."""
+        features, targets, mask = network.trunk(batch.inputs), batch.targets[None], batch.mask
         if self._every > 1:
-            features, truth = features.at(slice(None, None, self._every)), truth[:, :: self._every]
-        return features, *self._standard(
-            truth, rows.windows if in_pixels(self._examples.sites) else None
-        )
-
-    def _left_out(self, network: Network) -> tuple[Tensor, list[Features], Tensor]:
-        """The errors on the tune rows, their features, and which errors count."""
-        features, targets, masks = zip(*(self._seen(network, r) for r in self._tune), strict=True)
-        location = torch.cat([network.read(own)["gamma"] for own in features], dim=1)
-        errors = (location - network.grouped(torch.cat(targets)[None])).abs()
-        counted = network.grouped(torch.cat(masks, dim=1)).expand_as(errors)
-        return errors.clamp(max=assembly.LARGEST_ERROR), list(features), counted
-
-    def _error(self, network: Network) -> float:
-        with without_masks(network):
-            errors, features, counted = self._left_out(network)
-        if features[0].anchor is not None and features[0].leeway is None:
-            # The predictions are fixed, so only the likelihood can tell the steps apart.
-            parts = [network.read(own) for own in features]
-            return assembly.validation_nll(network, parts, errors, counted)
-        return float((errors * counted).sum() / counted.sum().clamp(min=1))
-
-    def _measure(self, network: Network) -> None:
-        errors, left_out, counted = self._left_out(network)
-        evidence = network.evidence
-        pooled: list[Tensor] = []
-
-        rows = self._fit_rows[:MEASURED_ROWS]
-
-        def fitted_rows() -> Iterator[tuple[Features, Tensor]]:
-            for read in map(self._examples.read, self._examples.parts(rows)):
-                features, _, mask = self._seen(network, read)
-                pooled.append(features.pooled.cpu())
-                yield features, mask
-
-        if evidence is None:
-            collections.deque(fitted_rows(), 0)
-        else:
-            noise = torch.cat([assembly.noise(network, network.read(own)) for own in left_out], 1)
-            evidence.learn_from_left_out(errors, noise, counted)
-            batches = (assembly.precisions(network, *batch) for batch in fitted_rows())
-            evidence.measure((phi, w * (len(self._fit_rows) / len(rows))) for phi, w in batches)
-        ordinary, unseen = torch.cat(pooled), torch.cat([own.pooled for own in left_out]).cpu()
-        if isinstance(network.trunk, TensorTrunk) and network.trunk.small:
-            network.novelty = fit_number_novelty(ordinary.numpy(), self._options.seed)
-        else:
-            network.novelty = fit_feature_novelty(ordinary, unseen)
-
-
-class Unjudged(nn.Module):
-    """Stands where novelty will be, which needs the fitted features."""
-
-    def forward(self, pooled: Tensor) -> tuple[Tensor, None]:
-        return pooled.mean(1), None
+            some = slice(None, None, self._every)
+            features, targets, mask = features.at(some), targets[:, :, some], mask[:, :, some]
+        return features, network.grouped(targets), network.grouped(mask)

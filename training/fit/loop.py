@@ -20,7 +20,7 @@ from demur.training.fit.optimiser import MemberMuon
 
 WARM_UP = 0.1
 AVERAGE_OVER = 100
-PRETRAINED_DECAY = 0.05
+MUON_DECAY, PRETRAINED_DECAY = 0.1, 0.05
 
 
 class Batch(NamedTuple):
@@ -35,13 +35,12 @@ class Batch(NamedTuple):
 @dataclass(frozen=True)
 class Schedule:
     steps: int
-    seconds: float = math.inf
-    rate: float = 6e-3
-    pretrained_rate: float = 1e-3
+    seconds: float
+    rate: float
+    pretrained_rate: float
     """For a pretrained backbone or a user's own module."""
-    weight_decay: float = 0.1
-    checks: int = 25
-    slack: float = 0.0
+    checks: int
+    slack: float
     """The latest weights are kept whose error is within this share of the best."""
 
 
@@ -73,7 +72,7 @@ class Fit:
             {"params": [p for p in pretrained_weights if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self._rates = schedule.rate, schedule.pretrained_rate, schedule.pretrained_rate
-        self._muon = MemberMuon(matrices, schedule.weight_decay)
+        self._muon = MemberMuon(matrices, MUON_DECAY)
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
         self._average = copy.deepcopy(network).eval()
         self._averaged = _changing(self._average), _changing(network)

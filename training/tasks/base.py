@@ -1,20 +1,24 @@
-"""What each kind of labelled data gives the fit, the calibration and the evaluation."""
+"""The Task seam: what one kind of labelled data gives the fit, the calibration and evaluation."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, quoted
 from demur.inputs.columns import Rows
 from demur.manifest import Input, Target
+from demur.models.network import Network
 from demur.models.trunks import Trunk
-from demur.outputs.layouts import Sites
+from demur.outputs.layouts import Sites, in_pixels
+from demur.outputs.units import Units
 from demur.training.data.splitting import Groups
+from demur.training.fit.novelty import fit_feature_novelty
 from demur.training.options import FitOptions
 
 # Describing the targets, and standardising tensors, takes no more rows than this.
@@ -23,13 +27,22 @@ RowHashes = NDArray[np.uint64]
 
 
 class Recipe(NamedTuple):
+    """How a task is fitted, where the options do not say."""
+
     batch: int
     steps: int
     rate: float
-    pretrained_rate: float
+    pretrained_rate: float = 0.0
+    longest: int = 15
+    """With --minutes alone the fit takes all of them, up to this many times its steps."""
+    cross_validated: bool = False
+    """Each member is validated on a fold of the fitted rows that it leaves out."""
+    measured_rows: int = 20_000
+    prefetch: bool = False
+    """Other threads may load the batches."""
 
 
-class Built(NamedTuple):
+class Architecture(NamedTuple):
     trunk: Trunk
     members: int
     width: int
@@ -43,6 +56,8 @@ class Task:
     input: Input
     sites: Sites | None = None
     target_names: list[str]
+    targets: list[Target]
+    """Set by `prepare`, or by the model that the data is opened for."""
     numbers: Indices
     """How a user finds each row in their file."""
     row_hashes: RowHashes
@@ -52,6 +67,7 @@ class Task:
     """Corrections from the review queue, which may never be held out."""
     groups: Groups | None = None
     rows_at_once = 32
+    most_threads = 1_024
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -60,20 +76,37 @@ class Task:
         """The inputs as serving reads them, and the truth: [rows, any sites, targets]."""
         raise NotImplementedError
 
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
+        """Describes the targets and the input from the rows to fit. `groups` numbers each row's."""
+        raise NotImplementedError
+
+    def build(self, rows: Indices, options: FitOptions) -> Architecture:
+        raise NotImplementedError
+
+    def recipe(self, rows: int, options: FitOptions) -> Recipe:
+        raise NotImplementedError
+
+    def batch(self, rows: Indices) -> tuple[Tensor, Floats]:
+        """The graph's inputs, and the truth in standard units."""
+        read, truth = self.read(rows)
+        windows = read.windows if in_pixels(self.sites) else None
+        return torch.from_numpy(read.values), Units(self.targets).standardise(truth, windows)
+
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
     ) -> tuple[Tensor, Floats]:
-        """Augmented inputs and their truth. Joints in an image are in halves of the window."""
-        raise NotImplementedError
+        """The same, as the fit sees them."""
+        return self.batch(rows)
 
-    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
-        raise NotImplementedError
+    def novelty(self, trunk: Trunk, fitted: Tensor, unseen: Tensor, seed: int) -> nn.Module:
+        """From the trunk's pooled features of fitted rows, and of the validation rows."""
+        return fit_feature_novelty(fitted, unseen)
 
-    def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
-        raise NotImplementedError
+    def described(self, network: Network, rows: Indices) -> dict[str, Any]:
+        return {"input": self.input, "sites": self.sites, "targets": self.targets}
 
-    def recipe(self, rows: int) -> Recipe:
-        raise NotImplementedError
+    def summary(self) -> str:
+        return f"  {self.input.name}  {self.input.words()}"
 
     def case(self, row: int) -> str:
         """Names a row's input in a report."""
@@ -81,9 +114,6 @@ class Task:
 
     def grouped_by(self, name: str, option: str) -> Groups:
         raise DemurError(f"{option}: {self.label} has no column {quoted(name)}")
-
-    def hashes(self, encoder: object, targets: object) -> RowHashes:
-        return self.row_hashes
 
     def parts(self, rows: Indices) -> list[Indices]:
         return np.split(rows, range(self.rows_at_once, len(rows), self.rows_at_once))

@@ -13,7 +13,7 @@ from demur.manifest import Manifest
 from demur.outputs.layouts import Joints, Pixels, in_pixels
 from demur.training.data import column_types
 from demur.training.data.datasets import is_dataset
-from demur.training.data.labelled import Labelled, column_roles, read_for_model, read_for_training
+from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, unbiased
 from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.base import Task
@@ -22,8 +22,7 @@ from demur.training.tasks.images import ImageTask
 from demur.training.tasks.keypoints import KeypointTask
 from demur.training.tasks.lifting import LiftingTask
 from demur.training.tasks.module import DatasetTask, UserModule
-
-Data = Labelled | Task
+from demur.training.tasks.table import TableTask
 
 
 def open_for_training(
@@ -33,8 +32,8 @@ def open_for_training(
     options: FitOptions,
     reading: ReadOptions,
     say: Say,
-) -> Data:
-    opened: Data
+) -> Task:
+    opened: Task
     if is_dataset(data):
         asked.refuse("a dataset", "ignore", "categorical", "numeric")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
@@ -59,20 +58,21 @@ def open_for_training(
             LoadedTable(own, ReadOptions(missing=reading.missing), say).as_corrections()
             for own in asked.more
         ]
-        opened = _image_table(loaded, added, asked, options) or read_for_training(
-            loaded, added, asked
+        opened = _image_table(loaded, added, asked, options) or TableTask(
+            read_for_training(loaded, added, asked)
         )
     if not isinstance(opened, ImageTask):
         options.refuse_image_options(has_trunk=own is not None)
-    if isinstance(opened, Task) and asked.split_by:
+    if asked.split_by:
         opened.groups = opened.grouped_by(asked.split_by, "--split-by")
     return opened
 
 
-def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Data:
+def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Task:
     own, sites = manifest.input, manifest.sites
     if own is None:
-        return read_for_model(LoadedTable(data, reading, say).without_corrections(), manifest)
+        loaded = LoadedTable(data, reading, say).without_corrections()
+        return TableTask(read_for_model(loaded, manifest), manifest)
     if in_pixels(sites):
         if not is_coco(data):
             raise DemurError("this model's labels come in a COCO keypoints file")

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-import torch
 from torch import Tensor
 
 from demur.arrays import Flags, Floats, Indices
@@ -15,7 +14,7 @@ from demur.io import depth
 from demur.io.files import listed_path
 from demur.io.images import SUFFIXES, readable
 from demur.io.tables.cells import MISSING, fold
-from demur.manifest import Manifest, Target
+from demur.manifest import Manifest
 from demur.models.trunks import NeckSize
 from demur.models.vision import Backbone, ImageTrunk, PixelTrunk, WholeImageTrunk
 from demur.outputs.layouts import Pixels
@@ -39,11 +38,11 @@ class ListedImages(ImageTask):
         self, tables: list[LoadedTable], keeps: list[Flags], using: FitOptions | Manifest
     ) -> None:
         self._tables = list(zip(tables, keeps, strict=True))
-        self.numbers = np.concatenate([own.batch.numbers[keep] for own, keep in self._tables])
-        self.fit_only = np.concatenate([own.fit_only[keep] for own, keep in self._tables])
+        self.numbers = np.concatenate([table.batch.numbers[keep] for table, keep in self._tables])
+        self.fit_only = np.concatenate([table.fit_only[keep] for table, keep in self._tables])
         self.places = [
-            own.table.place(own.batch, row)
-            for own, keep in self._tables
+            table.table.place(table.batch, row)
+            for table, keep in self._tables
             for row in keep.nonzero()[0].tolist()
         ]
         paths = self.files(ImageInput.name)
@@ -55,7 +54,9 @@ class ListedImages(ImageTask):
 
     def files(self, column: str) -> list[Path]:
         named = [
-            (own.folder, n) for own, keep in self._tables for n in own.cells(column).filter(keep)
+            (table.folder, n)
+            for table, keep in self._tables
+            for n in table.cells(column).filter(keep)
         ]
         for (_, name), place in zip(named, self.places, strict=True):
             if not (name or "").strip():
@@ -73,7 +74,7 @@ class ImageRegressionTask(ListedImages):
     def __init__(
         self, tables: list[LoadedTable], targets: list[NumberColumn], using: FitOptions | Manifest
     ) -> None:
-        values = [own.read(targets)[0] for own in tables]
+        values = [table.read(targets)[0] for table in tables]
         keeps = list(map(LoadedTable.labelled_rows, tables, values))
         super().__init__(tables, keeps, using)
         self._columns, self._values = targets, np.concatenate(values)[np.concatenate(keeps)]
@@ -83,14 +84,8 @@ class ImageRegressionTask(ListedImages):
     def truth(self, rows: Indices) -> Floats:
         return np.asarray(self._values[rows])
 
-    def augmented(
-        self, rows: Indices, rng: np.random.Generator, epoch: int
-    ) -> tuple[Tensor, Floats]:
-        read, truth = self.read(rows)
-        return torch.from_numpy(read.values), truth
-
-    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
-        return [
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
+        self.targets = [
             transforms.candidates(column, values, options.transform)[0]
             for column, values in zip(self._columns, self._values[rows].T, strict=True)
         ]
@@ -105,9 +100,9 @@ class DepthTask(ListedImages):
     rows_at_once = 16
 
     def __init__(self, tables: list[LoadedTable], maps: str, using: FitOptions | Manifest) -> None:
-        def labelled(own: LoadedTable) -> Flags:
-            named = [[np.nan if fold(name or "") in MISSING else 0] for name in own.cells(maps)]
-            return own.labelled_rows(np.array(named))
+        def labelled(table: LoadedTable) -> Flags:
+            named = [[np.nan if fold(name or "") in MISSING else 0] for name in table.cells(maps)]
+            return table.labelled_rows(np.array(named))
 
         super().__init__(tables, list(map(labelled, tables)), using)
         self.sites = Pixels(height=self.input.height, width=self.input.width)
@@ -134,17 +129,17 @@ class DepthTask(ListedImages):
         self, rows: Indices, rng: np.random.Generator, epoch: int
     ) -> tuple[Tensor, Floats]:
         """No zoom, which would change how far things seem."""
-        read, truth = self.read(rows)
+        images, truth = self.batch(rows)
         maps, swapped = truth.reshape(len(rows), *self.sites.shape), rng.random(len(rows)) < 0.5
-        for array in (read.values, maps):
+        for array in (images.numpy(), maps):
             array[swapped] = array[swapped, :, ::-1]
-        return colour_jitter(torch.from_numpy(read.values), rng), truth
+        return colour_jitter(images, rng), truth
 
-    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         values = self.sites.judged(self.truth(rows[:DESCRIBED_MAPS])).ravel()
         curve = "log" if options.transform == "auto" else options.transform
         target = transforms.candidates(self._column, values, curve)[0]
-        return [target.model_copy(update={"piled": False, "floor": 0.0, "cap": None})]
+        self.targets = [target.model_copy(update={"piled": False, "floor": 0.0, "cap": None})]
 
     def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
         return PixelTrunk(backbone, (self.sites.height, self.sites.width), neck)

@@ -13,13 +13,12 @@ from demur.errors import DemurError, quoted
 from demur.inputs.columns import Rows
 from demur.inputs.image import Box, ImageInput
 from demur.io.images import Photo, readable
-from demur.manifest import Target
 from demur.models.trunks import NeckSize
 from demur.models.vision import Backbone, ImageTrunk
 from demur.runtime.environment import require_extra
 from demur.runtime.threads import in_parallel
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Built, Recipe, Task, groups_of, row_hash
+from demur.training.tasks.base import Architecture, Recipe, Task, groups_of, row_hash
 
 DEFAULT_BACKBONE = "convnext_atto.d2_in1k"
 LARGEST_DEFAULT_SIDE, SMALLEST_SIDE = 256, 32
@@ -60,7 +59,7 @@ class ImageTask(Task):
     def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
         raise NotImplementedError
 
-    def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
+    def build(self, rows: Indices, options: FitOptions) -> Architecture:
         height, width, masks = self.input.height, self.input.width, options.masks or 1
         throughout = options.dropout_rate if options.dropout_at != "head" else 0
         stages = _pretrained(
@@ -82,14 +81,15 @@ class ImageTask(Task):
             raise DemurError(
                 f"the backbone fails at {width} x {height} ({why}); try {advice}"
             ) from error
+        trunk.foreign = options.backbone not in (None, DEFAULT_BACKBONE)
         trunk.to(memory_format=torch.channels_last)
         in_head = 4 * neck.width * neck.members * masks * (self.sites.count if self.sites else 1)
         in_trunk = BYTES_PER_PIXEL * height * width * (masks if throughout else 1)
-        return Built(trunk, neck.members, trunk.width, max(in_head, in_trunk))
+        return Architecture(trunk, neck.members, trunk.width, max(in_head, in_trunk))
 
-    def recipe(self, rows: int) -> Recipe:
+    def recipe(self, rows: int, options: FitOptions) -> Recipe:
         batch = min(rows, 32 if rows > 2_000 else 16)
-        return Recipe(batch, max(FEWEST_STEPS, EPOCHS * rows // batch), 4e-3, 6e-4)
+        return Recipe(batch, max(FEWEST_STEPS, EPOCHS * rows // batch), 4e-3, 6e-4, prefetch=True)
 
     def case(self, row: int) -> str:
         return self.paths[row].name

@@ -81,10 +81,10 @@ class KeypointTask(ImageTask):
         joints = augment.erase_people(images, joints, self.sites.skeleton, rng)
         images = augment.colour_jitter(images, rng)
         augment.random_erase(images, strength, rng)
-        return images, joints
+        return images, Units(self.targets).standardise(joints)
 
-    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
-        return [Target(name=name, center=0, scale=1 / REACH) for name in self.target_names]
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
+        self.targets = [Target(name=name, center=0, scale=1 / REACH) for name in self.target_names]
 
     def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
         size = self.input.height, self.input.width

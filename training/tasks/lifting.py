@@ -2,7 +2,6 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,14 @@ from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
 from demur.models.tensors import PoseBody
 from demur.outputs.layouts import Joints
+from demur.outputs.units import Units
 from demur.training.data.loader import Say
 from demur.training.data.skeletons import in_model_order, mirror_order
 from demur.training.data.splitting import Groups
 from demur.training.options import FitOptions
-from demur.training.tasks.base import Built, Recipe, Task, groups_of, row_hash
+from demur.training.tasks.base import Architecture, Recipe, groups_of, row_hash
 from demur.training.tasks.keypoints import AXES
-from demur.training.tasks.module import build_tensor_trunk
+from demur.training.tasks.tensors import TensorTask
 
 # The camera's range: degrees above the horizon, degrees of roll, and distance in body sizes.
 ELEVATION, ROLL, DISTANCE = (-10, 35), (-8, 8), (6, 16)
@@ -33,7 +33,7 @@ JITTER = 0.012
 # A body's size is the RMS distance of its joints from their centre.
 
 
-class LiftingTask(Task):
+class LiftingTask(TensorTask):
     """The targets are in the camera's axes and the file's unit, from the joints' centre."""
 
     sites: Joints
@@ -106,16 +106,18 @@ class LiftingTask(Task):
             joints[swapped] = joints[swapped][:, self._mirror] * [-1, 1, 1]
         draws = rng.random((len(rows), 4 + 2 * self.sites.count))
         flat, solid = _photographed(joints, self._sizes[rows], draws)
-        return torch.from_numpy(flat), solid
+        return torch.from_numpy(flat), Units(self.targets).standardise(solid)
 
-    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
-        return [Target(name=axis, center=0, scale=self._sizes[rows].mean() / 3) for axis in AXES]
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
+        self.targets = [
+            Target(name=axis, center=0, scale=self._sizes[rows].mean() / 3) for axis in AXES
+        ]
 
-    def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
-        return build_tensor_trunk(self, PoseBody(), rows, targets, options, 256, 4)
+    def build(self, rows: Indices, options: FitOptions) -> Architecture:
+        return self.build_around(PoseBody(), rows, options, 256, 4)
 
-    def recipe(self, rows: int) -> Recipe:
-        return Recipe(min(rows, 256), int(np.clip(rows / 3, 1_000, 10_000)), 6e-3, 0)
+    def recipe(self, rows: int, options: FitOptions) -> Recipe:
+        return Recipe(min(rows, 256), int(np.clip(rows / 3, 1_000, 10_000)), 6e-3)
 
     def grouped_by(self, name: str, option: str) -> Groups:
         if name not in self._by_pose:

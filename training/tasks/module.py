@@ -20,14 +20,14 @@ from demur.inputs.columns import NumberColumn, Rows
 from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
 from demur.methods import METHODS
-from demur.models.tensors import MOST_FEATURES, SMALL_INPUT, Body, FrozenBody, TensorTrunk
-from demur.models.trunks import NeckSize
+from demur.models.tensors import SMALL_INPUT, Body, FrozenBody
 from demur.outputs.layouts import Joints, Pixels, Sites
 from demur.training.data.datasets import as_array, indexed, same_draws
 from demur.training.options import FitOptions
 from demur.training.tasks import transforms
-from demur.training.tasks.base import SAMPLE_ROWS, Built, Recipe, Task, row_hash
+from demur.training.tasks.base import SAMPLE_ROWS, Architecture, Recipe, row_hash
 from demur.training.tasks.keypoints import AXES
+from demur.training.tasks.tensors import TensorTask
 
 MOST_TARGETS, MOST_JOINTS = 64, 256
 BYTES_AT_ONCE = 4 << 20
@@ -38,23 +38,23 @@ class UserModule(NamedTuple):
     trained: bool
 
 
-class DatasetTask(Task):
+class DatasetTask(TensorTask):
     input: TensorInput
     label = "the dataset"
 
     def __init__(
         self,
         sources: list[Any],
-        own: UserModule | None,
+        user: UserModule | None,
         names: Sequence[str],
         manifest: Manifest | None,
     ) -> None:
         datasets = list(map(indexed, sources))
         self._dataset: Any = ConcatDataset(datasets) if len(datasets) > 1 else datasets[0]
-        self._own, self.fit_only = own, np.arange(len(self._dataset)) >= len(datasets[0])
-        if own is not None and not isinstance(own.module, nn.Module):
+        self._user, self.fit_only = user, np.arange(len(self._dataset)) >= len(datasets[0])
+        if user is not None and not isinstance(user.module, nn.Module):
             raise DemurError(
-                f"the module must be a torch.nn.Module, not {type(own.module).__name__}"
+                f"the module must be a torch.nn.Module, not {type(user.module).__name__}"
             )
         self.numbers = np.arange(len(self._dataset))
         inputs, targets = self._pair(0)
@@ -112,48 +112,42 @@ class DatasetTask(Task):
         truth = truth.reshape(len(rows), *[-1] * (self.sites is not None), len(self.target_names))
         return read, np.where(np.isfinite(truth), truth, np.nan).astype(np.float64)
 
-    def augmented(
-        self, rows: Indices, rng: np.random.Generator, epoch: int
-    ) -> tuple[Tensor, Floats]:
-        read, truth = self.read(rows)
-        return torch.from_numpy(read.values), truth
-
-    def describe_targets(self, rows: Indices, options: FitOptions) -> list[Target]:
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         read, truth = self.read(rows[: min(SAMPLE_ROWS, 16 * self.rows_at_once)])
-        if self._own is not None and self._own.trained:
-            return self._error_scales(read.values, truth, options)
+        if self._user is not None and self._user.trained:
+            self.targets = self._error_scales(read.values, truth, options)
+            return
         columns = truth.reshape(-1, truth.shape[-1]).T
-        targets = [
+        self.targets = [
             transforms.candidates(NumberColumn(name=name), values, options.transform)[0]
             for name, values in zip(self.target_names, columns, strict=True)
         ]
         if isinstance(self.sites, Joints):
-            shared = {"scale": max(target.scale for target in targets), "floor": None, "cap": None}
-            return [target.model_copy(update=shared) for target in targets]
-        return targets
+            shared = {"scale": max(t.scale for t in self.targets), "floor": None, "cap": None}
+            self.targets = [target.model_copy(update=shared) for target in self.targets]
 
-    def build(self, rows: Indices, targets: Sequence[Target], options: FitOptions) -> Built:
-        if self._own is None:
-            return build_tensor_trunk(self, Body(), rows, targets, options, 64, 3)
+    def build(self, rows: Indices, options: FitOptions) -> Architecture:
+        if self._user is None:
+            return self.build_around(Body(), rows, options, 64, 3)
         module = self._module()
         with _blaming_the_module():
             example = torch.from_numpy(self.read(rows[:2])[0].values)
-            body = FrozenBody(module, example) if self._own.trained else Body(module)
-            return build_tensor_trunk(self, body, rows, targets, options, 32, 2)
+            body = FrozenBody(module, example) if self._user.trained else Body(module)
+            return self.build_around(body, rows, options, 32, 2)
 
-    def recipe(self, rows: int) -> Recipe:
+    def recipe(self, rows: int, options: FitOptions) -> Recipe:
         batch = min(rows, 128, max(16, self.rows_at_once))
-        most = 1_000 if self._own is not None and self._own.trained else 10_000
+        most = 1_000 if self._user is not None and self._user.trained else 10_000
         return Recipe(batch, int(np.clip(30 * rows / batch, 1_000, most)), 4e-3, 2e-3)
 
     def _module(self) -> nn.Module:
         """A copy, so that the caller's own is left as it was."""
-        module = self._own.module if self._own else nn.Identity()
+        module = self._user.module if self._user else nn.Identity()
         if isinstance(module, torch.jit.ScriptModule):
             raise DemurError("a TorchScript module cannot be exported; give the torch.nn.Module")
         # Weight normalisation leaves computed tensors on a layer, which deepcopy refuses.
         computed = [
-            v for own in module.modules() for v in vars(own).values() if isinstance(v, Tensor)
+            v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor)
         ]
         return copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).cpu().float()
 
@@ -191,30 +185,6 @@ class DatasetTask(Task):
             raise DemurError(
                 f"item {row} of the dataset is not an (input, target) pair of numbers"
             ) from error
-
-
-def build_tensor_trunk(
-    examples: Task,
-    body: Body,
-    rows: Indices,
-    targets: Sequence[Target],
-    options: FitOptions,
-    width: int,
-    depth: int,
-) -> Built:
-    sites, masks = examples.sites, options.masks or 1
-    sample = examples.read(rows[: min(SAMPLE_ROWS, 4 * examples.rows_at_once)])[0].values
-    neck = NeckSize(
-        options.members or 1, options.width or width, options.dropout_rate, masks, depth
-    )
-    unit = torch.tensor([target.scale for target in targets], dtype=torch.float32)
-    trunk = TensorTrunk(body, torch.from_numpy(sample), neck, sites.shape if sites else (), unit)
-    if sites is not None and not trunk.dense and sites.count > MOST_FEATURES:
-        raise DemurError(
-            "for a map of targets, the module must give [batch, features, height, width]"
-        )
-    in_head = max(neck.width, trunk.width * (sites.count if sites else 1)) * neck.members * masks
-    return Built(trunk, neck.members, trunk.width, 4 * max(in_head, 16 * sample[0].size))
 
 
 def _layout(shape: tuple[int, ...]) -> tuple[Sites | None, int]:

@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from scipy import stats
 
-from demur.arrays import Floats, Indices, Singles
+from demur.arrays import Floats, Indices
 from demur.errors import DemurError, quoted
 from demur.inputs.columns import NumberColumn
 from demur.manifest import Target, Transform
-from demur.models.losses import gaussian_nll, whiten
 from demur.outputs.units import Units
 from demur.training.data.column_stats import trimmed
-from demur.training.fit.table_fit import Size, TableFit
-from demur.training.options import FitOptions
+from demur.training.tasks.encoded import EncodedTask
+from demur.training.tasks.pilot import PilotTask
 
 POWERS = {"none": 1.0, "sqrt": 0.5, "log": 0.0}
 SKEWED = 0.5
 PILED_SHARE, BOUND_SHARE = 0.1, 0.01
-PILOT = Size(members=2, width=32, batch=256, steps=300)
 PILOT_ROWS = 20_000
 
 
@@ -60,42 +57,24 @@ def candidates(column: NumberColumn, values: Floats, transform: str) -> list[Tar
 
 def choose(
     options: Sequence[Sequence[Target]],
-    inputs: Singles,
-    numbers: int,
-    values: Floats,
-    unit: Indices,
+    task: EncodedTask,
+    truth: Floats,
+    rows: Indices,
+    groups: Indices,
     seed: int,
 ) -> list[Target]:
     """One short fit predicts every candidate at once; the likelihood of left-out rows decides."""
     if all(len(choices) == 1 for choices in options):
         return [choices[0] for choices in options]
-    rows = np.random.default_rng(seed).permutation(len(inputs))[:PILOT_ROWS]
+    rows = np.random.default_rng(seed).permutation(rows)[:PILOT_ROWS]
     owner = np.repeat(np.arange(len(options)), [len(choices) for choices in options])
-    units, truth = Units([t for choices in options for t in choices]), values[rows][:, owner]
-    size = Size(PILOT.members, PILOT.width, min(PILOT.batch, len(rows)), PILOT.steps)
-    pilot = TableFit(
-        inputs[rows],
-        numbers,
-        units.standardise(truth),
-        [False] * len(owner),
-        unit[rows],
-        FitOptions(method="map-aleatoric", seed=seed),
-        size,
-    )
-    network, _ = pilot.run(torch.nn.Identity(), lambda done: None)
-    left_out = pilot.left_out.cpu()
-    with torch.no_grad():
-        fitted = network.distribution(pilot.inputs.cpu()[left_out])
-        own = (~pilot.fits.cpu()[:, left_out]).int().argmax(0), torch.arange(len(left_out))
-        residual = pilot.targets.cpu()[left_out] - fitted["gamma"][own]
-        white = whiten(residual, fitted["width"][own], pilot.known.cpu()[left_out])
-        # Each candidate gets its best overall width, and a few wild rows do not decide.
-        distance = white.distance.clamp(max=25)
-        misfit = distance.sum(0) / white.dims.sum(0)
-        volume = white.log_volume + misfit.log() / 2
-        nll = gaussian_nll(white._replace(distance=distance / misfit, log_volume=volume)).numpy()
-    truth = truth[left_out.numpy()]
-    nll = np.where(np.isnan(truth), np.nan, nll + np.log(units.slope(truth)))
+    units, truth = Units([t for choices in options for t in choices]), truth[rows][:, owner]
+    pilot = PilotTask(task.inputs[rows], task.waved, units.standardise(truth))
+    left_out, residuals, widths = pilot.left_out(groups[rows], seed)
+    # Each candidate gets its best overall width, and a few wild rows do not decide.
+    distances = np.minimum(np.square(residuals / widths), 25)
+    misfit = np.ma.masked_invalid(distances).mean(axis=0).filled(1)
+    nll = (distances / misfit + np.log(misfit)) / 2 + np.log(widths * units.slope(truth[left_out]))
     return [_clear_winner(choices, nll[:, owner == at]) for at, choices in enumerate(options)]
 
 

@@ -128,7 +128,9 @@ def test_augmented_labels_stay_on_their_joints(pictures, monkeypatch):
         monkeypatch.setattr(augment, share, 0)
     monkeypatch.setattr(augment, "colour_jitter", lambda images, rng: images)
     people = KeypointTask(read_people(pictures / "new-people.json"), FitOptions(), print)
+    people.prepare(np.arange(100), np.arange(150), FitOptions())
     images, joints = people.augmented(np.arange(100), np.random.default_rng(0), 9)
+    joints = joints * people.targets[0].scale
     rows = np.flatnonzero(np.abs(joints[:, 3]).max(axis=1) < 1)
     across, down = ((joints[rows, 3] + 1) * images.shape[1] / 2).astype(int).T
     assert np.median(images[rows, down, across], axis=0).tolist() == [255, 0, 0]

@@ -1,0 +1,1 @@
+"""The promise on tables whose rows repeat, cluster or drift, and on lopsided targets."""

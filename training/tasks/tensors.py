@@ -1,0 +1,40 @@
+"""What the tasks whose input is a plain tensor share."""
+
+import torch
+from torch import Tensor, nn
+
+from demur.arrays import Indices
+from demur.errors import DemurError
+from demur.models.tensors import MOST_FEATURES, Body, TensorTrunk
+from demur.models.trunks import NeckSize, Trunk
+from demur.training.fit.novelty import fit_number_novelty
+from demur.training.options import FitOptions
+from demur.training.tasks.base import SAMPLE_ROWS, Architecture, Task
+
+
+class TensorTask(Task):
+    def build_around(
+        self, body: Body, rows: Indices, options: FitOptions, width: int, depth: int
+    ) -> Architecture:
+        sites, masks = self.sites, options.masks or 1
+        sample = self.batch(rows[: min(SAMPLE_ROWS, 4 * self.rows_at_once)])[0]
+        neck = NeckSize(
+            options.members or 1, options.width or width, options.dropout_rate, masks, depth
+        )
+        unit = torch.tensor([target.scale for target in self.targets], dtype=torch.float32)
+        trunk = TensorTrunk(body, sample, neck, sites.shape if sites else (), unit)
+        if sites is not None and not trunk.dense and sites.count > MOST_FEATURES:
+            raise DemurError(
+                "for a map of targets, the module must give [batch, features, height, width]"
+            )
+        in_head = (
+            max(neck.width, trunk.width * (sites.count if sites else 1)) * neck.members * masks
+        )
+        return Architecture(
+            trunk, neck.members, trunk.width, 4 * max(in_head, 16 * sample[0].numel())
+        )
+
+    def novelty(self, trunk: Trunk, fitted: Tensor, unseen: Tensor, seed: int) -> nn.Module:
+        if trunk.small:
+            return fit_number_novelty(fitted.numpy(), seed)
+        return super().novelty(trunk, fitted, unseen, seed)
