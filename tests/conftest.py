@@ -8,7 +8,7 @@ import demur
 from demur.local_server import local_server
 from demur.simulated import braking
 from tests.figures import TINY, write_people, write_rooms
-from tests.helpers import plane, program
+from tests.helpers import assert_no_exception_logged, plane, program
 from tests.postgres import Postgres, programs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -55,7 +55,7 @@ def fresh():
 def server(folder):
     with local_server([folder]) as running:
         yield running
-    assert not [line for line in running.log if '"traceback"' in line], "".join(running.log)
+    assert_no_exception_logged(running)
 
 
 @pytest.fixture

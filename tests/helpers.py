@@ -111,6 +111,10 @@ def log_records(server):
     return [json.loads(line) for line in server.log]
 
 
+def assert_no_exception_logged(server):
+    assert not [record for record in log_records(server) if "traceback" in record]
+
+
 def program(name):
     """CI installs every program that the tests use, so there a missing one is a failure."""
     found = shutil.which(name)

@@ -1,7 +1,9 @@
 """The manual's examples run, after the demo that they build on."""
 
+import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,29 +11,75 @@ from pathlib import Path
 
 import pytest
 
+from demur import Client
 from demur.local_server import local_server
-from tests.helpers import ROOT, run_demur
+from demur.simulated import braking
+from tests.helpers import ROOT, plane, run_demur, with_reviews
 
 PAGES = [ROOT / "README.md", ROOT / "deploy/README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = [
-    pytest.param(language, code, id=f"{page.name}: {code[:30]}")
+BLOCKS = [
+    pytest.param(label.strip(), code, id=f"{page.relative_to(ROOT)}: {code[:30]}")
     for page in PAGES
-    for language, code in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.DOTALL)
-    if language == "python" or code.startswith(("demur ", "curl "))
+    for label, code in re.findall(r"(?ms)^ *```([^\n]*)\n(.*?)^ *```", page.read_text())
 ]
+# These install things or need a cluster, so only their syntax is checked here.
+NEEDS_A_HOST = re.compile(r"\b(make|docker|kubectl|systemctl) ")
+EXAMPLES = [
+    block
+    for block in BLOCKS
+    if block.values[0] == "python"
+    or (block.values[0] == "sh" and not NEEDS_A_HOST.search(block.values[1]))
+]
+START_AND_STOP = """import sys
+from demur.local_server import local_server
+with local_server(sys.argv[1:]): pass"""
+# A server stops once it listens, fits are short, and an image model is tiny.
+STAND_INS = {
+    "curl ": "curl --fail-with-body ",
+    "demur serve": f"python -c {shlex.quote(START_AND_STOP)}",
+    r"demur train (houses|braking)\.csv": r"\g<0> --epochs 5",
+    r"demur train train\.\w+": r"\g<0> --backbone test_resnet --no-pretrained --epochs 1",
+    r"--nproc-per-node \d+": "--nproc-per-node 2 --standalone --local-addr 127.0.0.1",
+}
+POSTGRES_URL = re.compile(r"postgresql://\S+")
 
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory, pictures):
+    """A folder with every file that the manual names, the demo's output, and a server."""
     place = tmp_path_factory.mktemp("demo")
     done = run_demur("demo", "--port", 0, cwd=place, stdin=subprocess.DEVNULL)
     assert done.returncode == 0, done.stderr
+    (place / "models").mkdir()
+    shutil.copy(place / "demo/braking.onnx", place / "models")
     shutil.copy(pictures / "pose.onnx", place)
     shutil.copy(pictures / "new-people/1.png", place / "person.png")
-    with local_server(
-        [place / "demo", place / "pose.onnx", "--reviews", place / "demo/reviews.db"]
-    ) as server:
+    shutil.copy(pictures / "people.json", place / "train.json")
+    shutil.copy(pictures / "new-people.json", place / "val.json")
+    shutil.copy(pictures / "rooms.csv", place / "train.csv")
+    for images in ("people", "new-people", "rooms"):
+        (place / images).symlink_to(pictures / images)
+    plane(400).rename({"y": "price"}).write_csv(place / "houses.csv")
+    plane(20, seed=1).drop("y").write_csv(place / "new.csv")
+    braking(400).drop("noise_m").write_csv(place / "braking.csv")
+    with (
+        with_reviews(place / "models", place / "reviews.db", audits=0.5) as server,
+        Client(server.url) as client,
+    ):
+        client.predict(live := braking(800, seed=1), keys=range(800))
+        client.label(dict(enumerate(live["distance_m"])))
+    database = tmp_path_factory.mktemp("served") / "reviews.db"
+    with local_server([place / "demo", place / "pose.onnx", "--reviews", database]) as server:
         yield place, done.stdout, server.url
+
+
+@pytest.mark.parametrize(("label", "code"), BLOCKS)
+def test_a_block_says_what_it_holds(label, code):
+    assert label in ("sh", "python", "json", "promql", "text"), "label it, so that it can be run"
+    if label == "sh":
+        subprocess.run(["bash", "-nc", code], check=True)
+    elif label == "json":
+        json.loads(code)
 
 
 def test_the_demo_shows_accepted_and_deferred_answers_and_exits(demo):
@@ -42,12 +90,18 @@ def test_the_demo_shows_accepted_and_deferred_answers_and_exits(demo):
 
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
-def test_an_example_runs(demo, language, code):
+def test_an_example_runs(demo, language, code, tmp_path, request):
     place, _, url = demo
-    code = code.replace("http://127.0.0.1:8000", url).replace("curl ", "curl --fail-with-body ")
+    shutil.copytree(place, tmp_path, symlinks=True, dirs_exist_ok=True)
+    for written, stand_in in (STAND_INS | {"http://127.0.0.1:8000": url}).items():
+        code = re.sub(written, stand_in, code)
+    if POSTGRES_URL.search(code):
+        database = request.getfixturevalue("postgres").new_database()
+        code = POSTGRES_URL.sub(shlex.quote(database), code)
     command = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
-    path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    done = subprocess.run([*command, code], cwd=place, env=os.environ | path, capture_output=True)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run([*command, code], cwd=tmp_path, env=env, capture_output=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

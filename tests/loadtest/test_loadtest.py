@@ -13,10 +13,15 @@ from tests.helpers import assert_one_line_failure, metric, run_demur
 BRIEF = ("--seconds", 0.2, "--batch-sizes", "1,20", "--concurrency", 4)
 
 
-def test_files_get_a_server_and_single_pass_stands_beside_mc_dropout(folder, browser, tmp_path):
+@pytest.fixture(scope="module")
+def benched(folder, tmp_path_factory):
     files = folder / "braking.onnx", folder / "sampled.onnx"
-    done = run_demur("bench", *files, *BRIEF, "--json", "--html", tmp_path / "bench.html")
-    report = json.loads(done.stdout)
+    html = tmp_path_factory.mktemp("bench") / "bench.html"
+    return json.loads(run_demur("bench", *files, *BRIEF, "--json", "--html", html).stdout), html
+
+
+def test_files_get_a_server_and_single_pass_stands_beside_mc_dropout(benched):
+    report, _ = benched
     by_load = {(r["sampling"], r["batch_size"]): r for r in report["results"]}
     for (_, size), result in by_load.items():
         assert result["errors"] == 0
@@ -26,8 +31,11 @@ def test_files_get_a_server_and_single_pass_stands_beside_mc_dropout(folder, bro
         by_load[kind, 20]["rows_per_second"] for kind in ("single_pass", "mc_dropout")
     )
     assert report["ratios"][1]["ratio"] == pytest.approx(single / sampled)
+
+
+def test_the_page_has_a_bar_for_each_result(benched, browser):
     page = browser.new_page()
-    page.goto((tmp_path / "bench.html").as_uri())
+    page.goto(benched[1].as_uri())
     assert page.locator(".bar").count() == 4
 
 

@@ -3,19 +3,57 @@
 import asyncio
 import contextlib
 import json
+import math
 import select
 import signal
+import socket
+import sys
 import time
+
+import pytest
 
 import demur
 from demur.local_server import local_server
+from demur.service import batcher as batching
 from demur.service.auth import Access
-from demur.service.batcher import Batcher
+from demur.service.batcher import REQUEST_BYTES, Batcher
 from demur.service.settings import Settings
 from tests.helpers import ORDINARY, call, metric
 from tests.service.raw import Wire, body, request, rows_in, wait_until
 
 LONG = 12_000
+QUEUED_BYTES = len(body(LONG)) + REQUEST_BYTES
+# Holds the sampled model's batch for as long as a file exists, so that no test races with it.
+GATED = """
+import pathlib, sys, time
+from demur import cli
+from demur.service import batches
+answer, gate = batches.answer, pathlib.Path(sys.argv.pop(1))
+def gated(model, *rest):
+    while model.name == "sampled" and gate.exists():
+        gate.with_name("held").touch()
+        time.sleep(0.01)
+    return answer(model, *rest)
+batches.answer = gated
+cli.main()
+"""
+
+
+@pytest.fixture
+def busy(folder, tmp_path, route):
+    """Starts a server whose sampled model is stuck in a batch until `release` is called."""
+    (gate := tmp_path / "gate").touch()
+    with contextlib.ExitStack() as stack:
+
+        def start(*options):
+            command = [sys.executable, "-c", GATED, str(gate)]
+            server = stack.enter_context(local_server([folder, *options], command=command))
+            stack.callback(gate.unlink, missing_ok=True)
+            stack.enter_context(Wire(server)).send(request(route("sampled"), LONG))
+            wait_until((tmp_path / "held").exists)
+            return server, gate.unlink
+
+        yield start
 
 
 def wires(stack, server, count):
@@ -50,32 +88,30 @@ def test_a_crowd_that_connects_at_once_is_all_served(server, route):
         assert [rows_in(wire.read()) for wire in crowd] == [20] * 300
 
 
-def test_long_batches_hold_up_neither_health_nor_another_model(server, route):
-    with contextlib.ExitStack() as stack:
-        slow = wires(stack, server, 10)
-        for wire in slow:
-            wire.send(request(route("sampled"), LONG))
-        wait_until(lambda: metric(server, "demur_queue_bytes", model="sampled") > 0)
+def test_long_batches_hold_up_neither_health_nor_another_model(busy, route):
+    server, release = busy()
+    with Wire(server) as slow:
+        slow.send(request(route("sampled"), LONG))
+        wait_until(lambda: metric(server, "demur_queue_bytes", model="sampled") == QUEUED_BYTES)
         assert call(server, "/health/ready").status == 200
         assert rows_in(call(server, route(), body(2_000))) == 2_000
-        answered, _, _ = select.select([wire.socket for wire in slow], [], [], 0)
-        assert len(answered) < len(slow)
-        assert [rows_in(wire.read()) for wire in slow] == [LONG] * 10
+        assert not select.select([slow.socket], [], [], 0)[0]
+        release()
+        assert rows_in(slow.read()) == LONG
 
 
-def test_a_full_queue_refuses_and_recovers(folder, route):
-    arguments = [folder / "sampled.onnx", "--max-queue-mb", 0.5]
-    with local_server(arguments) as server, contextlib.ExitStack() as stack:
+def test_a_full_queue_refuses_and_recovers(busy, route):
+    (server, release), room = busy("--max-queue-mb", 0.5), math.ceil(2**19 / QUEUED_BYTES)
+    with contextlib.ExitStack() as stack:
         flood = wires(stack, server, 30)
         for wire in flood:
             wire.send(request(route("sampled"), LONG))
+        wait_until(lambda: metric(server, "demur_errors_total", status="429") == 30 - room)
         assert call(server, "/health/live").status == 200
-        assert metric(server, "demur_queue_bytes") < 2**19 + 2 * len(body(LONG))
-        replies = [wire.read() for wire in flood]
-        refused = [reply for reply in replies if reply.status != 200]
-        assert 15 < len(refused) < 30
-        assert {(reply.status, reply.headers["retry-after"]) for reply in refused} == {(429, "1")}
-        assert metric(server, "demur_errors_total", status="429") == len(refused)
+        assert metric(server, "demur_queue_bytes") == room * QUEUED_BYTES
+        release()
+        refused = [reply for wire in flood if (reply := wire.read()).status != 200]
+        assert [(r.status, r.headers["retry-after"]) for r in refused] == [(429, "1")] * (30 - room)
         for wire in flood:
             wire.send(request(route("sampled")))
             assert rows_in(wire.read()) == 1
@@ -92,15 +128,21 @@ def test_unfinished_uploads_are_bounded_and_spare_small_requests(folder, route):
         wait_until(lambda: call(server, route(), body(40_000)).status == 200)
 
 
-def test_requests_whose_caller_left_are_not_run(folder, route):
-    with local_server([folder / "sampled.onnx"]) as server:
-        with contextlib.ExitStack() as stack:
-            for wire in wires(stack, server, 20):
-                wire.send(request(route("sampled"), LONG))
-            wait_until(lambda: metric(server, "demur_queue_bytes") > 10 * len(body(LONG)))
-        wait_until(lambda: metric(server, "demur_queue_bytes") == 0)
-        assert metric(server, "demur_abandoned_requests_total") >= 8
-        assert metric(server, "demur_predictions_total") <= 12 * LONG
+def test_requests_whose_caller_left_are_not_run(busy, route):
+    server, release = busy()
+    with contextlib.ExitStack() as stack:
+        leaving = wires(stack, server, 20)
+        for wire in leaving:
+            wire.send(request(route("sampled"), LONG))
+        wait_until(lambda: metric(server, "demur_queue_bytes") == 20 * QUEUED_BYTES)
+        for wire in leaving:
+            wire.socket.shutdown(socket.SHUT_WR)
+            assert wire.is_closed()
+    assert call(server, "/health/live").status == 200
+    release()
+    wait_until(lambda: metric(server, "demur_queue_bytes") == 0)
+    assert metric(server, "demur_abandoned_requests_total") == 20
+    assert metric(server, "demur_predictions_total") == LONG
 
 
 class Recorder(list):
@@ -110,11 +152,20 @@ class Recorder(list):
         return False
 
 
-def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
-    batcher, replies = (
-        Batcher(demur.load(folder / "braking.onnx", "cpu"), Settings(), Access(Settings())),
-        Recorder(),
-    )
+def batcher_of(path, replaces=None):
+    return Batcher(demur.load(path, "cpu"), Settings(), Access(Settings()), None, replaces)
+
+
+def test_a_new_version_keeps_the_counts_unless_its_labels_differ(folder):
+    old = batcher_of(folder / "braking.onnx")
+    assert batcher_of(folder / "braking.onnx", old).metrics is old.metrics
+    assert batcher_of(folder / "sampled.onnx", old).metrics is not old.metrics
+
+
+def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder, monkeypatch):
+    # However slow this machine is, the model counts as quick.
+    monkeypatch.setattr(batching, "INLINE_SECONDS", 3_600)
+    batcher, replies = batcher_of(folder / "braking.onnx"), Recorder()
 
     async def ask():
         batcher.predict(batcher.instances, {}, body(), replies)
@@ -125,12 +176,8 @@ def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder):
 
 
 def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
-    model = demur.load(folder / "braking.onnx", "cpu")
-    batcher, replies, answer = (
-        Batcher(model, Settings(), Access(Settings())),
-        Recorder(),
-        model.answer,
-    )
+    batcher, replies = batcher_of(folder / "braking.onnx"), Recorder()
+    model, answer = batcher.model, batcher.model.answer
 
     def fail_on_66(rows):
         if (rows.values == 66).any():
@@ -141,8 +188,7 @@ def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
         for speed in (50, 66, 70):
             content = json.dumps({"instances": [ORDINARY | {"speed_kmh": speed}]}).encode()
             batcher.predict(batcher.instances, {}, content, replies)
-        while len(replies) < 3:
-            await asyncio.sleep(0.01)
+        await asyncio.to_thread(wait_until, lambda: len(replies) == 3)
 
     monkeypatch.setattr(model, "answer", fail_on_66)
     asyncio.run(ask())

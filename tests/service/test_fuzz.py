@@ -1,10 +1,13 @@
 """Generated requests: each gets an answer or a 4xx, and a faulty instance is never accepted."""
 
+import contextlib
+import io
 import json
 import math
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import msgspec
@@ -12,7 +15,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from demur.service import batches
 from demur.service.jobs import Job
@@ -136,12 +139,34 @@ def test_damaged_binary_tensors(model, codec, data, changes):
     assert reply.status != 200 or json.loads(reply.body)["outputs"][0]["shape"][0] >= 1
 
 
+def pillow_reads(content):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+        ImageOps.exif_transpose(Image.open(io.BytesIO(content))).load()
+        return True
+    return False
+
+
+# Pillow warns of a damaged EXIF tag and skips it. Outside pytest, that is no exception.
+@pytest.mark.filterwarnings("ignore::UserWarning:PIL.TiffImagePlugin")
 @seeded
-@given(st.sampled_from(["JPEG", "PNG", "WEBP"]), edits, st.sampled_from([200, 10**5]))
-def test_damaged_images(pose, kind, changes, reach):
+@given(
+    st.sampled_from(["JPEG", "PNG", "WEBP"]),
+    edits,
+    st.sampled_from([200, 10**5]),
+    st.sampled_from([1, 0.6]),
+)
+def test_damaged_images(pose, kind, changes, reach, kept):
     content = saved(PICTURE, kind, exif=EXIF)
-    body = edited(content, [(at % reach, *rest) for at, *rest in changes])
-    assert answered(pose, instances_codec(pose), body).status == 200 or changes
+    body = content[: int(kept * len(content))]
+    body = edited(body, [(at % reach, *rest) for at, *rest in changes])
+    reply = answered(pose, instances_codec(pose), body)
+    if body == content:
+        assert reply.status == 200
+    elif not pillow_reads(body):
+        assert reply.status >= 400 and json.loads(reply.body)["error"]
+    if reply.status == 200:
+        (answer,) = json.loads(reply.body)["predictions"]
+        assert answer["defer"] or np.isfinite(np.array(answer["upper"], float)).all()
 
 
 def test_the_service_keeps_to_its_openapi_document(folder, tmp_path):

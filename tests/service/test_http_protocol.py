@@ -2,13 +2,14 @@
 
 import contextlib
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 
 from demur.local_server import local_server
-from tests.helpers import call, metric
+from tests.helpers import assert_no_exception_logged, call, log_records, metric
 from tests.service.raw import Wire, body, head, request, rows_in, wait_until
 
 
@@ -16,7 +17,29 @@ from tests.service.raw import Wire, body, head, request, rows_in, wait_until
 def impatient(folder):
     with local_server([folder, "--idle-seconds", 0.4, "--max-body-mb", 1]) as server:
         yield server
-    assert not [line for line in server.log if "Traceback" in line], "".join(server.log)
+    assert_no_exception_logged(server)
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "plain_route"),
+    [
+        ([], [], "predict braking"),
+        ([], ["--no-fast-path"], "predict"),
+        (["DEMUR_NO_FAST_PATH=1"], [], "predict"),
+    ],
+    ids=["default", "option", "variable"],
+)
+def test_the_fast_path_is_taken_unless_it_is_turned_off(folder, variables, options, plain_route):
+    path, command = "/v1/models/braking:predict", ["env", *variables, sys.executable, "-m", "demur"]
+    arguments = [folder / "braking.onnx", "--access-log", *options]
+    with local_server(arguments, command=command) as server, Wire(server) as wire:
+        for target in (path, "/predict", f"{path}?through=fastapi", path):
+            wire.send(request(target))
+            assert rows_in(wire.read()) == 1
+        wire.send(head(path, *["a: b"] * 12_000)[:-2])
+        assert wire.read().status == 431
+    routes = [record["route"] for record in log_records(server) if record.get("status") == 200]
+    assert routes == [plain_route, plain_route, "predict", plain_route]
 
 
 def test_a_request_split_at_every_byte(server, route):

@@ -23,12 +23,16 @@ def changed(pictures, tmp_path, change, name="new-people.json"):
     return tmp_path / name
 
 
-def test_joints_are_found_and_their_ellipses_hold(pose, pictures, tmp_path, browser):
-    found = demur.evaluate(pose, pictures / "new-people.json", report=tmp_path / "report.html")
+def test_joints_are_found_and_their_ellipses_hold(pose, pictures):
+    found = demur.evaluate(pose, pictures / "new-people.json")
     assert list(pose.manifest.sites.names) == JOINTS == list(found["joints"])
     assert found["pck"] > 0.9 and found["mpjpe"] < 3
     assert 0.84 < found["ellipse_coverage"] < 0.96
     assert all(part["after"] < 0.06 for part in found["calibration_by_part"].values())
+
+
+def test_the_report_shows_people_and_each_joint(pose, pictures, tmp_path, browser):
+    demur.evaluate(pose, pictures / "new-people.json", report=tmp_path / "report.html")
     page = browser.new_page()
     page.goto((tmp_path / "report.html").as_uri())
     assert page.locator("img.wide").evaluate("image => image.naturalWidth") > 500
