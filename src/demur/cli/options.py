@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from demur import keywords
-from demur.options import DeviceOptions
 
 Decorator = Callable[[Any], Any]
 
@@ -79,9 +78,4 @@ def call(function: Callable[..., Any], options: keywords.Options) -> Any:
     return inspect.unwrap(function)(options)
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value not in (None, ())}
-
-
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-device = declared(DeviceOptions)
