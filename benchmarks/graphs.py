@@ -35,7 +35,7 @@ def bare_rows_per_second(model: demur.Model, rows: int) -> float:
     """`session.run` and nothing else, on one core, in whichever slices are quickest."""
     session = devices.cpu_session(model.graph.runner.content)
     inputs, names = (
-        model.graph.runner.probe(rows),
+        model.graph.runner.probe(rows)["inputs"],
         model.graph.output_names,
     )
 
@@ -49,7 +49,7 @@ def bare_rows_per_second(model: demur.Model, rows: int) -> float:
 
 
 def predictor_rows_per_second(model: demur.Model, rows: int) -> float:
-    instances = [model.manifest.example] * rows
+    instances = [model.manifest.input.example] * rows
     return rows / seconds_per_call(lambda: model.predict(instances))
 
 

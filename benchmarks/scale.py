@@ -73,7 +73,7 @@ def main() -> None:
             )
         graph = demur.load(model, "cpu").graph
         inputs = graph.runner.probe(20_000)
-        bare = len(inputs) / seconds_per_call(lambda: graph.runner.run(inputs, graph.output_names))
+        bare = 20_000 / seconds_per_call(lambda: graph.runner.run(inputs, graph.output_names))
         for count in (rows, 10 * rows):
             write_table(table, count, 10**6)
             seconds, megabytes = timed("predict", model, table, "--out", out, "--device", "cpu")

@@ -169,7 +169,7 @@ def main() -> None:
     table = pl.read_csv(args.data, infer_schema_length=None)
     rows = table[:, :-1].cast(pl.Float64).sample(1_000, with_replacement=True, seed=0)
 
-    single = pl.DataFrame(demur.load(model).manifest.example)
+    single = pl.DataFrame(demur.load(model).manifest.input.example)
 
     # The servers take turns, so that a slow spell of the machine falls on all of them.
     setups = [(name, command) for name in ("demur", *args.peers) for command in SERVERS[name][1]]

@@ -162,7 +162,7 @@ def _model_routes(service: Service) -> APIRouter:
         serving = {
             "device": model.device,
             "ready": True,
-            "example": model.manifest.example_instance(),
+            "example": model.manifest.input.example_instance(),
             "max_instances": most_instances(model.manifest),
             "max_body_bytes": service.settings.max_body_bytes,
             "reviews": service.writer is not None,

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 from demur.inputs.columns import Rows
-from demur.inputs.image import ImageInput
 from demur.model import Model
 from demur.runtime.environment import cpu_limit
 from demur.service import batches
@@ -18,7 +17,7 @@ from demur.service.errors import HttpError, Overloaded, RequestError, status_of
 from demur.service.jobs import Caller, Codec, Headers, Job, Reply, error_reply
 from demur.service.limits import most_instances, too_large
 from demur.service.metrics import ModelMetrics
-from demur.service.protocols.instances import instances_codec
+from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import InferenceCodec
 from demur.service.reviews.capture import Capture
 from demur.service.settings import Settings
@@ -54,7 +53,7 @@ class Batcher:
             self.metrics = replaces.metrics
         capture = None if writer is None else Capture(model, settings.audit_share)
         self._answer = functools.partial(batches.answer, model, capture)
-        self.instances = instances_codec(model)
+        self.instances = InstancesCodec(model)
         self.inference = InferenceCodec(model, writer is not None)
         self._most_body = settings.max_body_bytes
         self._most_queued = int(settings.max_queue_mb * 2**20)
@@ -62,10 +61,7 @@ class Batcher:
         self._uploading = 0
         """Bytes received of large bodies that are not yet whole."""
         self._inline_rows, self._batch_jobs = _warm_up(model)
-        # A few bytes of an image can take long to decode.
-        self._inline_bytes = (
-            -1 if isinstance(model.manifest.input, ImageInput) else INLINE_BODY_BYTES
-        )
+        self._inline_bytes = min(INLINE_BODY_BYTES, model.manifest.input.inline_bytes)
         self._arrivals: list[Job] = []
         self._queue: collections.deque[Job] = collections.deque()
         self.queued_bytes = 0
@@ -205,7 +201,7 @@ class Batcher:
 
 def _warm_up(model: Model) -> tuple[int, int]:
     """Runs the model. Returns the rows that it can answer on the event loop, and in one batch."""
-    example = model.read(model.manifest.example_instance())
+    example = model.read(model.manifest.input.example_instance())
 
     def seconds(rows: int) -> float:
         windows = None if example.windows is None else example.windows.repeat(rows, axis=0)

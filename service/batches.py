@@ -10,10 +10,8 @@ import numpy as np
 from demur.arrays import Floats
 from demur.errors import DemurError
 from demur.inputs.columns import Rows
-from demur.inputs.image import ImageInput
 from demur.inputs.instances import as_matrix
 from demur.model import Model
-from demur.runtime.threads import in_parallel
 from demur.service.errors import FAILED, HttpError
 from demur.service.jobs import Decoded, Job, Results, error_reply
 from demur.service.logs import REQUEST_ID, log, with_fields
@@ -58,11 +56,7 @@ def answer(model: Model, capture: Capture | None, jobs: Sequence[Job]) -> BatchS
     """Gives every job its reply."""
     stats = BatchStats(time.perf_counter())
     waiting = [job for job in jobs if job.request is None]
-    if isinstance(model.manifest.input, ImageInput):
-        in_parallel(functools.partial(decode, model), waiting)
-    else:
-        for job in waiting:
-            decode(model, job)
+    model.graph.input.read_each(functools.partial(decode, model), waiting)
     ready = [(job, job.request) for job in jobs if job.request is not None]
     if ready:
         _answer_or_isolate(model, capture, ready, stats)
@@ -151,7 +145,7 @@ def _defers_invalid(request: Decoded) -> bool:
 def _still_works(model: Model) -> bool:
     """Tells a dead device from a request that upset the graph."""
     try:
-        model.predict(model.manifest.example_instance())
+        model.predict(model.manifest.input.example_instance())
     except Exception as error:
         log.critical(
             "A model no longer runs", extra=with_fields(model=model.name, why=str(error)[:500])

@@ -11,7 +11,7 @@ from demur.inputs.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
 from demur.service.errors import RequestError, status_of
-from demur.service.reviews.sent import Sent
+from demur.service.reviews.stored import StoredInstance
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
@@ -74,7 +74,7 @@ class Codec(Protocol):
 
     def encode(self, request: Decoded, result: "Results", start: int, stop: int) -> Reply: ...
 
-    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+    def stored(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[StoredInstance]:
         """Some instances of a request that has been decoded before."""
         ...
 

@@ -12,9 +12,7 @@ FEWEST_INSTANCES = 8
 
 def most_instances(manifest: Manifest) -> int:
     most = max(FEWEST_INSTANCES, MOST_BYTES_OF_WORK // manifest.bytes_per_instance)
-    return (
-        most if manifest.sites is None else min(most, max(1, MOST_NUMBERS // manifest.sites.count))
-    )
+    return min(most, max(1, MOST_NUMBERS // manifest.layout.count))
 
 
 def too_large(most_bytes: int) -> HttpError:

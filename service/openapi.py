@@ -1,23 +1,19 @@
 """The OpenAPI document, with each model's own columns and a request that works."""
 
-import functools
 from typing import Any
 
 import msgspec
+import numpy as np
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from demur.inputs.columns import CategoryColumn, Column
-from demur.inputs.image import ImageInput
-from demur.manifest import Input
 from demur.model import Model
 from demur.predictions import PredictReply
 from demur.service.jobs import Parameters
 from demur.service.limits import most_instances
 from demur.service.protocols.open_inference import InferReply, InferRequest
-from demur.service.protocols.tensor_inputs import datatype_of
 from demur.service.state import Service, infer_path, predict_path
-from demur.text.summary import column_words, method_line, policy_line
+from demur.text.summary import method_line, policy_line
 
 Schema = dict[str, Any]
 ERRORS = {
@@ -46,7 +42,7 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
     document.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
     for unused in ("HTTPValidationError", "ValidationError"):
         document["components"]["schemas"].pop(unused, None)
-    for operation in (own for path in document["paths"].values() for own in path.values()):
+    for operation in (each for path in document["paths"].values() for each in path.values()):
         operation["responses"].pop("422", None)
         operation["responses"]["default"] = _response("What is wrong, and what to do.", Error)
     if service.access.api_keys:
@@ -57,12 +53,12 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
         model = served.model
         request = {
             "schema": _request(model),
-            "example": {"instances": [model.manifest.example_instance()]},
+            "example": {"instances": [model.manifest.input.example_instance()]},
         }
         paths[predict_path(name)] = _operation(model, "predict", request, PredictReply)
-        if isinstance(model.manifest.input, ImageInput):
+        for media_type in model.manifest.input.media_types:
             file = {"schema": {"type": "string", "format": "binary"}}
-            paths[predict_path(name)]["post"]["requestBody"]["content"]["image/*"] = file
+            paths[predict_path(name)]["post"]["requestBody"]["content"][media_type] = file
         if name == service.registry.default:
             paths["/predict"] = paths[predict_path(name)]
         tensors = {"schema": _reference(InferRequest), "example": _infer_example(model)}
@@ -106,10 +102,9 @@ def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
 
 
 def _request(model: Model) -> Schema:
-    own = model.manifest.input
     instances = {
         "type": "array",
-        "items": _row(model) if own is None else _own_instance(own),
+        "items": model.manifest.input.instance_schema(),
         "minItems": 1,
         "maxItems": most_instances(model.manifest),
     }
@@ -117,56 +112,12 @@ def _request(model: Model) -> Schema:
     return {"type": "object", "properties": properties, "required": ["instances"]}
 
 
-def _row(model: Model) -> Schema:
-    columns = {column.name: _cell(column) for column in model.manifest.columns}
-    by_name = {"title": "By name", "type": "object", "properties": columns, "required": [*columns]}
-    in_order = {"title": "In order", "prefixItems": list(columns.values())}
-    return {"anyOf": [by_name, _array({}, len(columns)) | in_order]}
-
-
-def _own_instance(own: Input) -> Schema:
-    schema: Schema = {"type": "number"}
-    more = {}
-    if isinstance(own, ImageInput):
-        if own.boxed:
-            more["box"] = _array(schema, 4) | {"description": "x, y, width and height, in pixels"}
-        schema = {"type": "object", "properties": {"b64": {"type": "string"}}, "required": ["b64"]}
-    else:
-        schema = functools.reduce(_array, reversed(own.shape), schema)
-    return {"type": "object", "properties": {own.name: schema} | more, "required": [own.name]}
-
-
-def _array(items: Schema, length: int) -> Schema:
-    return {"type": "array", "items": items, "minItems": length, "maxItems": length}
-
-
-def _cell(column: Column) -> Schema:
-    kind = "number" if column.kind == "number" else "string"
-    schema = {"type": [kind, "null"], "title": column.name, "description": column_words(column)}
-    if isinstance(column, CategoryColumn):
-        return schema | {"examples": list(column.levels[:50])}
-    return schema
-
-
 def _infer_example(model: Model) -> Schema:
-    if (own := model.manifest.input) is not None:
-        value = own.example()[own.name]
-        if isinstance(own, ImageInput):
-            return {
-                "inputs": [
-                    {"name": own.name, "shape": [1], "datatype": "BYTES", "data": [value["b64"]]}
-                ]
-            }
-        return {
-            "inputs": [
-                {"name": own.name, "shape": [1, *own.shape], "datatype": "FP32", "data": [value]}
-            ]
-        }
-    kinds = map(datatype_of, model.manifest.columns)
-    tensors = [
-        {"name": name, "shape": [1], "datatype": kind, "data": [value]}
-        for (name, value), kind in zip(model.manifest.example.items(), kinds, strict=True)
-    ]
+    tensors = []
+    for name, value in model.manifest.input.example_instance().items():
+        data = [value["b64"] if isinstance(value, dict) else value]
+        datatype = "BYTES" if isinstance(data[0], str) else "FP64"
+        tensors.append({"name": name, "shape": np.shape(data), "datatype": datatype, "data": data})
     return {"inputs": tensors}
 
 

@@ -108,10 +108,5 @@ def _stamp(path: Path) -> Stamp:
 
 def _interface(manifest: Manifest) -> object:
     """What callers rely on. An image may be seen at another size, and a map have another."""
-    own, sites = manifest.input, manifest.sites
-    return (
-        [(column.name, column.kind) for column in manifest.columns],
-        own and (own.name, own.boxed if own.kind == "image" else own.shape),
-        [target.name for target in manifest.targets],
-        sites and (sites.names if sites.kind == "joints" else sites.kind),
-    )
+    targets = [target.name for target in manifest.targets]
+    return manifest.input.interface(), targets, manifest.layout.interface()

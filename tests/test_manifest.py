@@ -10,7 +10,7 @@ import pytest
 import demur
 from demur.io.files import atomic_write
 from demur.runtime import devices
-from demur.training.model_file import with_manifest
+from demur.training.export import with_manifest
 from tests.helpers import ORDINARY, ROOT
 
 
@@ -33,10 +33,10 @@ def test_the_file_is_valid_onnx_without_paths(folder):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda graph, manifest: manifest.update(format=2), "upgrade demur"),
-        (lambda graph, manifest: manifest.pop("columns"), "damaged"),
+        (lambda graph, manifest: manifest.update(format=3), "upgrade demur"),
+        (lambda graph, manifest: manifest.pop("input"), "damaged"),
         (lambda graph, manifest: manifest["calibration"]["quantile"].append(1), "damaged"),
-        (lambda graph, manifest: manifest["columns"].pop(), "does not match"),
+        (lambda graph, manifest: manifest["input"]["columns"].pop(), "does not match"),
         (lambda graph, manifest: setattr(graph.metadata_props[0], "key", "x"), "did not write"),
     ],
 )

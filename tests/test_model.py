@@ -106,4 +106,4 @@ def test_limits_only_add_deferrals(model, fresh):
 def test_the_example_instance_is_accepted(folder):
     for path in folder.glob("*.onnx"):
         model = demur.load(path)
-        assert not model.predict(model.manifest.example).defer[0]
+        assert not model.predict(model.manifest.input.example).defer[0]

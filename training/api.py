@@ -22,12 +22,11 @@ from demur.text.progress import notice, progress_bar
 from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
-from demur.training.export import export
+from demur.training.export import export, with_manifest
 from demur.training.fit import distributed
 from demur.training.fit.checkpoints import Checkpoint
 from demur.training.fit.driver import Driver
 from demur.training.fit.loop import Progress
-from demur.training.model_file import with_manifest
 from demur.training.options import (
     DEFAULT_LEVEL,
     FitOptions,
@@ -78,7 +77,7 @@ def _train(
     names = task.target_names
     if fitting.multivariate and len(names) < 2:
         raise DemurError("--multivariate needs two or more targets")
-    certifying = policy.tolerances(names, task.sites) is not None
+    certifying = policy.tolerances(names, task.layout) is not None
     policy.limits(names, METHODS[fitting.method].parts)
     rng, level = np.random.default_rng(fitting.seed), policy.level or DEFAULT_LEVEL
     free = ~task.fit_only

@@ -11,6 +11,8 @@ import torch
 from onnxscript import opset20
 
 from demur.errors import DemurError
+from demur.inputs.base import GRAPH_INPUT
+from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest, sealed
 from demur.models.network import Network
 from demur.runtime import devices
 
@@ -28,7 +30,7 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
                 network,
                 (inputs[:3],),
                 dynamo=True,
-                input_names=["inputs"],
+                input_names=[GRAPH_INPUT],
                 output_names=list(expected),
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 # torch's own translation adds three nodes for a guard that ONNX Runtime has anyway.
@@ -45,7 +47,7 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     del graph.value_info[:]
 
     session = devices.cpu_session(model.SerializeToString())
-    actual = session.run(list(expected), {"inputs": examples})
+    actual = session.run(list(expected), {GRAPH_INPUT: examples})
     try:
         devices.check_parity(
             examples, list(expected), [t.numpy() for t in expected.values()], actual, "torch's"
@@ -53,6 +55,11 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     except DemurError as error:
         raise DemurError(f"the exported model is faulty, so it was not saved: {error}") from error
     return model
+
+
+def with_manifest(model: onnx.ModelProto, manifest: Manifest) -> bytes:
+    onnx.helper.set_model_props(model, {METADATA_KEY: manifest.model_dump_json(), SEAL_KEY: BLANK})
+    return sealed(model.SerializeToString(deterministic=True))
 
 
 def _strip_notes(graph: onnx.GraphProto) -> None:

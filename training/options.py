@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
     from demur.manifest import Manifest, Tolerance
     from demur.model import Model
-    from demur.outputs.layouts import Sites
+    from demur.outputs.layouts import Layout
 
 DEFAULT_LEVEL, DEFAULT_BUDGET, DEFAULT_RISK = 0.9, 0.1, 0.05
 Names = str | Sequence[str]
@@ -156,11 +156,8 @@ class PolicyOptions(LimitOptions, heading="Intervals and deferral"):
 
         return limits_for(targets, parts, **self.maxima)
 
-    def tolerances(
-        self, targets: Sequence[str], sites: "Sites | None" = None
-    ) -> "list[Tolerance] | None":
-        from demur.outputs.layouts import Joints
-        from demur.policy import per_target
+    def tolerances(self, targets: Sequence[str], layout: "Layout") -> "list[Tolerance] | None":
+        from demur.outputs.layouts import per_target
 
         if self.tolerance is None:
             if self.risk is not None:
@@ -170,11 +167,7 @@ class PolicyOptions(LimitOptions, heading="Intervals and deferral"):
         if absent := [name for name, x in zip(targets, amounts, strict=True) if x is None]:
             raise DemurError(f"--tolerance needs a value for {listed(absent)} too")
         tolerances = [_tolerance(amount) for amount in amounts]
-        if isinstance(sites, Joints):
-            if len(set(tolerances)) > 1:
-                raise DemurError("--tolerance for joints is one distance, for all axes together")
-            if tolerances[0].relative and not sites.in_pixels:
-                raise DemurError("--tolerance for these joints is a distance, not a percentage")
+        layout.check_tolerances(tolerances)
         return tolerances
 
     def or_those_of(self, manifest: "Manifest") -> Self:

@@ -1,13 +1,14 @@
 """The Open Inference Protocol (KServe v2, Triton), with its binary tensor extension."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from demur.errors import quoted, suggestion
-from demur.inputs.image import ImageInput
+from demur.inputs.base import RequestTensor
 from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.policy import REASONS
@@ -23,16 +24,15 @@ from demur.service.protocols.json import (
     read_parameters,
     resembles_a_parameter,
 )
-from demur.service.protocols.tensor_inputs import Parts, TensorReader, column_cells
 from demur.service.protocols.tensors import (
     Tensor,
     TensorParameters,
-    pack_bytes,
     pack_string,
     pack_strings,
 )
-from demur.service.reviews.sent import Sent, as_sent
+from demur.service.reviews.stored import StoredInstance, to_stored
 
+Parts = dict[str, RequestTensor]
 JSON_LENGTH = b"inference-header-content-length"
 _REASONS = np.array([reason or "" for reason in REASONS], object)
 _PACKED_REASONS = np.array(list(map(pack_string, _REASONS)), object)
@@ -67,8 +67,8 @@ _DECODER = JsonDecoder(
 class InferenceCodec:
     def __init__(self, model: Model, has_reviews: bool) -> None:
         self._model, self._most = model, most_instances(model.manifest)
-        self._reader = TensorReader(model)
-        example = model.predict(model.manifest.example_instance())
+        self._input = model.manifest.input
+        example = model.predict(self._input.example_instance())
         self._outputs: dict[str, tuple[str, list[int]]] = {
             name: ("FP64", list(values.shape[1:]))
             for name in NUMBERS
@@ -78,7 +78,7 @@ class InferenceCodec:
             self._outputs["review_id"] = "BYTES", []
 
     def metadata(self) -> dict[str, Any]:
-        inputs = self._reader.described()
+        inputs = self._input.tensor_metadata()
         outputs = [(name, kind, [-1, *shape]) for name, (kind, shape) in self._outputs.items()]
         keys = ("name", "datatype", "shape")
         return {
@@ -91,14 +91,14 @@ class InferenceCodec:
 
     def decode(self, headers: Headers, body: bytes) -> Decoded:
         request, parts, count = self._parts(headers, body)
-        rows = self._reader.rows(parts, count)
+        rows = self._input.read_tensors(parts, count)
         _keys(parts, count)
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
-        own = {k: v for k, v in given.items() if resembles_a_parameter(k)}
+        known = {k: v for k, v in given.items() if resembles_a_parameter(k)}
         identifier = request.id and request.id.encode(errors="replace").decode()
         context = identifier, self._wanted(request.outputs, given.get("binary_data_output") is True)
-        return Decoded.of(rows, read_parameters(own), context)
+        return Decoded.of(rows, read_parameters(known), context)
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
@@ -124,11 +124,10 @@ class InferenceCodec:
         headers = (b"content-type", b"application/octet-stream"), (JSON_LENGTH, b"%d" % len(header))
         return Reply(200, b"".join([header, *chunks]), headers)
 
-    def sent(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[Sent]:
+    def stored(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[StoredInstance]:
         _, parts, count = self._parts(headers, body)
-        instances, keys = self._reader.instances(parts, count), _keys(parts, count)
-        has_image = isinstance(self._model.manifest.input, ImageInput)
-        return [as_sent(instances[row], has_image, keys and keys[row]) for row in rows]
+        instances, keys = self._input.tensor_instances(parts, count), _keys(parts, count)
+        return [to_stored(self._input, instances[row], keys and keys[row]) for row in rows]
 
     def _wanted(self, outputs: list[WantedOutput] | None, binary: bool) -> dict[str, bool]:
         """Each output that was asked for, and whether as bytes."""
@@ -137,8 +136,8 @@ class InferenceCodec:
             if output.name not in self._outputs:
                 hint = suggestion(output.name, self._outputs)
                 raise HttpError(422, f"no output {quoted(output.name)}; {hint}")
-            own = output.parameters.binary_data if output.parameters else None
-            wanted[output.name] = binary if own is None else own
+            asked = output.parameters.binary_data if output.parameters else None
+            wanted[output.name] = binary if asked is None else asked
         return wanted
 
     def _parts(self, headers: Headers, body: bytes) -> tuple[InferRequest, Parts, int]:
@@ -148,12 +147,11 @@ class InferenceCodec:
             raise HttpError(
                 400, "Inference-Header-Content-Length must be the size of the JSON part"
             )
-        if isinstance(self._model.manifest.input, ImageInput) and is_a_file(body):
+        if self._input.media_types and is_a_file(body):
             # As in Triton's raw binary request, every output is binary too.
-            data = pack_bytes(body)
-            tensor = Tensor(ImageInput.name, [1], "BYTES", None, TensorParameters(len(data)))
-            request = InferRequest([tensor], parameters={"binary_data_output": True})
-            return request, {tensor.name: (tensor, memoryview(data))}, 1
+            request = InferRequest([], parameters={"binary_data_output": True})
+            name = self._input.name
+            return request, {name: RequestTensor(name, [1], lambda as_text: [body])}, 1
         document, binary = body[: int(length)], memoryview(body)[int(length) :]
         check_containers(document)
         request = _DECODER.decode(document)
@@ -165,12 +163,15 @@ class InferenceCodec:
         for tensor in request.inputs:
             if tensor.name in parts:
                 raise tensor.refusal("it is given twice")
-            parts[tensor.name] = tensor, binary[at : (at := at + (tensor.binary_size or 0))]
+            data = binary[at : (at := at + (tensor.binary_size or 0))]
+            parts[tensor.name] = RequestTensor(
+                tensor.name, tensor.shape, partial(tensor.cells, data)
+            )
         return request, parts, count
 
 
 def _keys(parts: Parts, count: int) -> list[Any] | None:
-    return column_cells(*parts[KEY], count) if KEY in parts else None
+    return parts[KEY].column(count) if KEY in parts else None
 
 
 def _as_bytes(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> bytes:

@@ -87,10 +87,7 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def pack_string(text: str) -> bytes:
-    return pack_bytes(text.encode(errors="replace"))
-
-
-def pack_bytes(content: bytes) -> bytes:
+    content = text.encode(errors="replace")
     return _LENGTH.pack(len(content)) + content
 
 

@@ -45,14 +45,16 @@ class Capture:
             return
         origin, answers = (self._model.name, self._model.version, now), result.answers()
         job.cases, request.review_ids = [], {}
-        for row, sent in zip(rows, job.codec.sent(job.headers, job.body, rows), strict=True):
+        for row, stored in zip(rows, job.codec.stored(job.headers, job.body, rows), strict=True):
             # A retry that a newer model defers must not take the id of the first try's audit.
             identifier = f"{stem}{2 * row + ((code := codes[row]) > 0):06x}"
             answer = _encode(answers[first + row]).decode()
             deferred, audit = code > 0, bool(audits[row]) and code != INVALID
-            case = NewCase(identifier, *origin, sent.key, deferred, audit, sent.instance, answer)
+            case = NewCase(
+                identifier, *origin, stored.key, deferred, audit, stored.instance, answer
+            )
             job.cases.append(case)
-            if sent.image is not None:
-                job.images = (job.images or {}) | {identifier: sent.image}
+            if stored.image is not None:
+                job.images = (job.images or {}) | {identifier: stored.image}
             if code:
                 request.review_ids[row] = identifier

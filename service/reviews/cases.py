@@ -1,6 +1,5 @@
 """A stored case, read in its model's terms."""
 
-import contextlib
 import functools
 import json
 import math
@@ -10,10 +9,6 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.errors import DemurError
-from demur.inputs.columns import match_names
-from demur.inputs.image import ImageInput, read_box
-from demur.io.images import Photo, Window
 from demur.service.logs import moment
 from demur.service.reviews.store import Row, Store
 
@@ -48,6 +43,8 @@ def brief(row: Row) -> Review:
 class Case:
     def __init__(self, store: Store, row: Row) -> None:
         self.row, self.manifest, self._store = row, store.manifest(row.model, row.version), store
+        self.input, self.layout = self.manifest.input, self.manifest.layout
+        self.target_columns = [target.column for target in self.manifest.targets]
         self.targets = [target.name for target in self.manifest.targets]
         self.answer: dict[str, Any] = msgspec.json.decode(row.answer)
         self.is_blind = row.audit and row.decided is None
@@ -60,30 +57,15 @@ class Case:
     @functools.cached_property
     def instance(self) -> Any:
         """By name where it can be. What JSON cannot carry back is text."""
-        sent = json.loads(
+        stored = json.loads(
             self.row.instance, parse_constant=str, parse_float=_real, parse_int=_whole
         )
-        sent = json.loads(json.dumps(sent, ensure_ascii=False).encode(errors="replace"))
-        names = [column.name for column in self.manifest.columns]
-        if isinstance(sent, list) and names and len(sent) == len(names):
-            return dict(zip(names, sent, strict=True))
-        return (
-            sent
-            if isinstance(sent, dict)
-            else {getattr(self.manifest.input, "name", "instance"): sent}
-        )
-
-    def cells(self) -> dict[str, Any]:
-        """The instance, with the model's own spelling of each column that it has."""
-        spelt = {}
-        for column in self.manifest.columns:
-            with contextlib.suppress(DemurError):
-                spelt[match_names([column.name], list(self.instance))[0]] = column.name
-        return {spelt.get(name, name): cell for name, cell in self.instance.items()}
+        text = json.dumps(stored, ensure_ascii=False).encode(errors="replace")
+        return self.input.by_name(json.loads(text))
 
     def numbers(self, field: str) -> Floats:
-        """One of the answer's fields, as [sites or 1, targets]. NaN where there is none."""
-        shape = self.manifest.sites.count if self.manifest.sites else 1, len(self.targets)
+        """One of the answer's fields, as [sites, targets]. NaN where there is none."""
+        shape = self.layout.count, len(self.targets)
         values = self.answer[field]
         return np.full(shape, np.nan) if values is None else np.array(values, float).reshape(shape)
 
@@ -95,15 +77,7 @@ class Case:
 
     @functools.cached_property
     def image(self) -> bytes | None:
-        return (
-            self._store.image(self.row.id) if isinstance(self.manifest.input, ImageInput) else None
-        )
-
-    def window(self) -> Window:
-        own = self.manifest.input
-        if not isinstance(own, ImageInput) or self.image is None:
-            raise DemurError("this case has no image")
-        return own.window(Photo(self.image).upright_size(), read_box(self.instance.get("box")))
+        return self._store.image(self.row.id) if self.input.media_types else None
 
 
 def _real(text: str) -> float | str:

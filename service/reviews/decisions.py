@@ -1,6 +1,6 @@
 """Checks a decision or a real value against its case, and closes the case."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -9,15 +9,12 @@ import numpy as np
 from demur.arrays import Floats
 from demur.errors import DemurError, quoted
 from demur.inputs.encoding import LARGEST_VALUE
-from demur.inputs.image import from_base64
-from demur.io.depth import at_size, read_map
-from demur.outputs.layouts import Pixels, in_pixels
-from demur.policy import Decider, per_target
+from demur.policy import Decider
 from demur.service.errors import Conflict
 from demur.service.reviews.audits import Score
 from demur.service.reviews.cases import Case
-from demur.service.reviews.sent import key_text
 from demur.service.reviews.store import Outcome, Store
+from demur.service.reviews.stored import key_text
 
 Decision = Literal["accept", "correct", "reject"]
 LONGEST_NAME, LONGEST_NOTE = 100, 2_000
@@ -81,68 +78,29 @@ def _outcome(
             why = "an audit needs a real value" if case.row.audit else "it has no prediction"
             raise DemurError(f"this case cannot be accepted: {why}; correct or reject it")
         return Outcome("accepted", reviewer, note, value=case.as_json(predicted))
-    truth = _read_value(case, value)
+    truth = case.layout.read_label(value, case.target_columns, case.row.audit or case.is_invalid)
+    if (np.abs(truth) > LARGEST_VALUE).any():
+        raise DemurError("the value is too large a number")
     if np.isnan(truth).all():
         raise DemurError("a correction needs a value")
-    if (
-        (case.row.audit or case.is_invalid)
-        and case.manifest.sites is None
-        and np.isnan(truth).any()
-    ):
-        raise DemurError(f"this case needs a value for each of {', '.join(case.targets)}")
     # What a reviewer saw and left alone stands in the answer, but is no label.
     merged = truth if case.row.audit else np.where(np.isnan(truth), predicted, truth)
     score = msgspec.json.encode(_score(case, truth)).decode() if case.row.audit else None
     return Outcome("corrected", reviewer, note, case.as_json(truth), case.as_json(merged), score)
 
 
-def _read_value(case: Case, value: Any) -> Floats:
-    """[sites or 1, targets], with NaN for what was left out."""
-    sites, columns = case.manifest.sites, [target.column for target in case.manifest.targets]
-    shape = np.shape(case.answer["prediction"])
-    if sites is None:
-        cells = value if isinstance(value, list) else [value]
-        if isinstance(value, Mapping):
-            cells = per_target(value, case.targets, "value")
-        if len(cells) != len(columns):
-            raise DemurError(f"value must have one number for each of {', '.join(case.targets)}")
-        truth = np.array([[c.read(cell) for c, cell in zip(columns, cells, strict=True)]])
-    elif isinstance(sites, Pixels) and isinstance(value, Mapping):
-        stored = read_map(from_base64(str(value.get("b64", ""))))
-        truth = at_size(stored, sites.shape, columns[0]).reshape(-1, 1)
-    else:
-        try:
-            truth = np.array(value, float)
-        except (ValueError, TypeError, OverflowError):
-            truth = np.zeros(0)
-        if truth.shape != shape:
-            raise DemurError(f"value must be {list(shape)} numbers, with null for any not known")
-        if (
-            isinstance(sites, Pixels)
-            and case.manifest.input
-            and case.manifest.input.kind == "image"
-        ):
-            truth = at_size(truth, sites.shape, columns[0])
-        truth = truth.reshape(sites.count, -1)
-        if (np.isnan(truth[:, :2]).any(axis=1) & ~np.isnan(truth).all(axis=1)).any():
-            raise DemurError("a joint needs both its x and its y")
-    if (np.abs(truth) > LARGEST_VALUE).any():
-        raise DemurError("the value is too large a number")
-    return truth
-
-
 def _score(case: Case, truth: Floats) -> Score:
     predicted, lower, upper = map(case.numbers, ("prediction", "lower", "upper"))
     inside = np.where(np.isnan(truth), np.nan, (lower <= truth) & (truth <= upper))
-    policy, sites = case.manifest.policy, case.manifest.sites
+    policy, layout = case.manifest.policy, case.layout
     with np.errstate(all="ignore"):
         counts = np.sum(~np.isnan(truth), axis=0)
         covered, error = (np.nansum(part, axis=0) / counts for part in (inside, predicted - truth))
         missed = 1 - np.nanmean(inside)
         if policy is not None and policy.tolerance is not None:
-            windows = np.array([case.window()]) if in_pixels(sites) else None
-            pair = (predicted, truth) if sites is None else (predicted[None], truth[None])
-            excess = Decider(policy).excess(*pair, sites, windows)[0]
+            windows = layout.windows(case.input.review_windows(case.instance, case.image))
+            guess, real = (values.reshape(1, *layout.axes, -1) for values in (predicted, truth))
+            excess = Decider(policy).excess(guess, real, layout, windows)[0]
             missed = missed if np.isnan(excess) else excess > 1
     return Score(covered.tolist(), error.tolist(), float(missed))
 

@@ -124,7 +124,8 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
             return await home(None, "Sign in, then go back and send your decision again.", 401)
 
         def record(decision: Any) -> None:
-            value = views.typed_value(Case(store, store.get(review_id)), form)
+            case = Case(store, store.get(review_id))
+            value = case.layout.read_form(form, case.target_columns)
             decisions.decide(store, review_id, reviewer, decision, value, form.get("note"))
 
         try:

@@ -1,6 +1,7 @@
 """The JSON inside a model file: all that is needed, beside the graph, to give an answer."""
 
 import base64
+import hashlib
 import json
 import zlib
 from typing import Annotated, Any, Literal, Self
@@ -10,16 +11,23 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 
 from demur.arrays import Codes
 from demur.errors import DemurError, quoted
-from demur.inputs.columns import Column, NumberColumn, Record
+from demur.inputs.columns import NumberColumn, Record
 from demur.inputs.image import ImageInput
+from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
-from demur.outputs.layouts import Sites
+from demur.outputs.joints import Joints
+from demur.outputs.layouts import Numbers
+from demur.outputs.maps import Map
 
-FORMAT = 1
+FORMAT = 2
 METADATA_KEY = "demur"
+# A model file holds its own SHA-256, because a damaged weight would still load and answer.
+SEAL_KEY, BLANK = "demur.sha256", "#" * 64
 
 Share = Annotated[float, Field(gt=0, lt=1)]
-Input = Annotated[ImageInput | TensorInput, Field(discriminator="kind")]
+# A new kind of input or layout is registered here.
+AnyInput = Annotated[TableInput | ImageInput | TensorInput, Field(discriminator="kind")]
+AnyLayout = Annotated[Numbers | Joints | Map, Field(discriminator="kind")]
 
 
 class Transform(Record):
@@ -136,13 +144,9 @@ class Manifest(Record):
     members: PositiveInt = Field(description="Networks in the ensemble, or dropout masks.")
     multivariate: bool
     bytes_per_instance: PositiveInt = Field(description="Of the graph's widest layer.")
-    columns: list[Column] = Field(default_factory=list, description="Of a table model.")
-    input: Input | None = Field(default=None, description="Of any other.")
-    sites: Sites | None = None
+    input: AnyInput
+    layout: AnyLayout = Numbers()
     targets: list[Target] = Field(min_length=1)
-    example: dict[str, float | str | None] = Field(
-        default_factory=dict, description="A made-up, ordinary row."
-    )
     training: Training
     calibration: Calibration | None = None
     policy: Policy | None = None
@@ -150,8 +154,6 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _one_value_per_target(self) -> Self:
-        if bool(self.columns) == (self.input is not None):
-            raise ValueError("a model has either columns or an input")
         lists: list[list[Any] | None] = []
         if fitted := self.calibration:
             lists += [fitted.aleatoric_scale, fitted.epistemic_scale, fitted.dof, fitted.quantile]
@@ -165,25 +167,49 @@ class Manifest(Record):
     def parse(cls, text: str) -> Self:
         try:
             stored = json.loads(text)
+            if stored["format"] == 1:
+                stored = from_format_1(stored)
             if stored["format"] != FORMAT:
                 raise DemurError(
-                    f"it has format {quoted(stored['format'])}, and this demur reads format "
-                    f"{FORMAT}; upgrade demur"
+                    f"it has format {quoted(stored['format'])}, and this demur reads formats "
+                    f"up to {FORMAT}; upgrade demur"
                 )
             return cls.model_validate(stored)
         except (ValidationError, json.JSONDecodeError, KeyError, TypeError) as error:
             raise DemurError("its manifest is damaged; copy or train the model again") from error
 
-    def example_instance(self) -> dict[str, Any]:
-        return self.example if self.input is None else self.input.example()
-
     def describe(self) -> dict[str, Any]:
         """The manifest for people: without row hashes and long tables of numbers."""
-        return self.model_dump(
+        described = self.model_dump(
             mode="json",
             exclude={
-                "columns": {"__all__": {"effects"}},
+                "input": True,
+                "layout": True,
                 "training": {"split": {"roles", "folds", "digest"}, "fitted_hashes": True},
                 "calibration": {"split": {"roles", "folds", "digest"}, "novelty_ranks": True},
             },
         )
+        return described | self.input.describe() | self.layout.describe()
+
+
+def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had a table's columns at the top, and no layout for plain numbers.
+
+    `Manifest.describe` still gives these keys, which clients of every version read.
+    """
+    table = {"kind": "table", "columns": stored["columns"], "example": stored["example"]}
+    model_input, layout = stored["input"] or table, stored["sites"] or {"kind": "numbers"}
+    if layout["kind"] == "pixels":
+        layout = {"depth": model_input["kind"] == "image"} | layout
+    return stored | {"format": FORMAT, "input": model_input, "layout": layout}
+
+
+def sealed(content: bytes) -> bytes:
+    """`content` has BLANK where the hash goes, and nowhere after that."""
+    before, _, after = content.rpartition(BLANK.encode())
+    return before + hashlib.sha256(content).hexdigest().encode() + after
+
+
+def check_seal(content: bytes, seal: str) -> None:
+    if hashlib.sha256(content.replace(seal.encode(), BLANK.encode())).hexdigest() != seal:
+        raise DemurError("it has been damaged or edited since it was written; copy it again")

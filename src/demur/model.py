@@ -11,23 +11,17 @@ import numpy as np
 from demur.arrays import Singles
 from demur.errors import DemurError
 from demur.inputs.columns import Rows
-from demur.inputs.encoding import Encoder
-from demur.inputs.table import RowReader, own_instances
 from demur.io.files import PathLike, atomic_write, check_destination
-from demur.manifest import Manifest
+from demur.manifest import Manifest, check_seal
 from demur.options import Device, PerTarget
 from demur.outputs.answers import Answerer
-from demur.outputs.layouts import in_pixels
 from demur.outputs.postprocess import Outputs
 from demur.policy import Limits, check_defer_or_error, limits_for
 from demur.predictions import Predictions
 from demur.runtime.runner import Runner
 from demur.runtime.threads import in_parallel
-from demur.seal import check_seal
 
 HEAD_PREFIX = "head_"
-# Finishing many maps at once would be bound by memory, and on one core.
-SITES_AT_ONCE = 30_000
 
 
 class Graph:
@@ -37,8 +31,8 @@ class Graph:
         self.runner = Runner(content)
         self.version = hashlib.sha256(content).hexdigest()[:8]
         self.manifest = self.runner.manifest
-        self.encoder = self.manifest.input or Encoder(self.manifest.columns)
-        if self.runner.input_shape != self.encoder.shape:
+        self.input, self.layout = self.manifest.input, self.manifest.layout
+        if self.runner.input_shapes != self.input.graph_shapes():
             raise DemurError("its manifest does not match its graph; copy or train it again")
         check_seal(content, self.runner.seal)
         self.runner.move_to(device)
@@ -49,13 +43,13 @@ class Graph:
         return {"name": name, "version": self.version} | self.manifest.describe()
 
     def outputs(self, rows: Rows) -> Outputs:
-        inputs, novel_cells, problems = self.encoder.encode(rows)
+        inputs, novel_cells, problems = self.input.encode(rows)
         arrays = self.runner.run(inputs, self.output_names)
         named: dict[str, Any] = dict(zip(self.output_names, arrays, strict=True))
-        outputs = Outputs(**named, novel_cells=novel_cells, problems=problems)
-        if (sites := self.manifest.sites) is not None:
-            outputs.sites, outputs.windows = sites, rows.windows if in_pixels(sites) else None
-        return outputs
+        layout, windows = self.layout, self.layout.windows(rows.windows)
+        return Outputs(
+            **named, novel_cells=novel_cells, problems=problems, layout=layout, windows=windows
+        )
 
 
 class Model:
@@ -70,15 +64,11 @@ class Model:
         if calibration is None or policy is None or policy.status == "uncertified":
             raise DemurError("its policy was not certified; give it one with `demur calibrate`")
         self.calibration, self.policy = calibration, policy
-        self.columns = [column.name for column in self.manifest.columns]
+        self.columns = self.graph.input.column_names()
         self.targets = [target.name for target in self.manifest.targets]
-        encoder, judged = self.graph.encoder, []
-        if isinstance(encoder, Encoder):
-            judged = [self.columns[at] for at in encoder.numbers] * 2
-            self._reader = RowReader(self.manifest.columns)
-        else:
-            self.columns = [encoder.name]
-        self._answerer = Answerer(self.manifest.targets, calibration, policy, self.columns, judged)
+        names = self.columns, self.graph.input.novelty_names()
+        self._answerer = Answerer(self.manifest.targets, calibration, policy, *names)
+        self._rows_at_once = self.graph.layout.rows_at_once
 
     def __repr__(self) -> str:
         return f"<demur.Model {self.name!r} {self.version}: {self.manifest.method}, {self.device}>"
@@ -124,8 +114,7 @@ class Model:
 
     @np.errstate(all="ignore")
     def answer(self, rows: Rows) -> Predictions:
-        sites, count = self.manifest.sites, len(rows.values)
-        if sites is not None and count > (step := max(1, SITES_AT_ONCE // sites.count)):
+        if (count := len(rows.values)) > (step := self._rows_at_once):
             starts = range(0, count, step)
             return Predictions.join(
                 in_parallel(lambda at: self.answer(rows.between(at, at + step)), starts)
@@ -138,7 +127,7 @@ class Model:
 
         Each is [rows, members, any sites, groups, ...], in the graph's standardised units.
         """
-        inputs, _, problems = self.graph.encoder.encode(self.read(rows))
+        inputs, _, problems = self.graph.input.encode(self.read(rows))
         if problems:
             raise DemurError(problems[min(problems)].at(f"instance {min(problems)}"))
         names = [name for name in self.graph.runner.outputs if name.startswith(HEAD_PREFIX)]
@@ -146,8 +135,7 @@ class Model:
         return {name.removeprefix(HEAD_PREFIX): array.swapaxes(0, 1) for name, array in arrays}
 
     def read(self, rows: Any) -> Rows:
-        own = self.manifest.input
-        return self._reader.read(rows) if own is None else own.rows(own_instances(own, rows))
+        return self.graph.input.read(rows)
 
 
 def load(path: PathLike, device: Device = "auto") -> Model:

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 
 from demur.arrays import Codes, Flags, Floats
-from demur.errors import DemurError, quoted, suggestion
-from demur.inputs.image import BOX_MARGIN
-from demur.io.tables.cells import fold
+from demur.errors import DemurError, quoted
 from demur.manifest import Policy
 from demur.options import PerTarget
-from demur.outputs.layouts import Sites
+from demur.outputs.layouts import Layout, per_target
 from demur.outputs.postprocess import Estimate
 
 REASONS = (None, "uncertain", "novel", "invalid")
@@ -30,9 +28,8 @@ class Decider:
         self._amounts = np.array([tolerance.amount for tolerance in policy.tolerance or []])
         self._relative = np.array([tolerance.relative for tolerance in policy.tolerance or []])
 
-    def allowed_error(self, values: Floats, windows: Floats | None = None) -> Floats:
-        """A relative tolerance is a share of the value, or of the longer side of a person's box."""
-        sizes = np.abs(values) if windows is None else windows[:, None, 2:3] * (2 / BOX_MARGIN)
+    def allowed_error(self, values: Floats, layout: Layout, windows: Floats | None) -> Floats:
+        sizes = layout.magnitude(values, windows)
         return np.where(self._relative, sizes * self._amounts, self._amounts)
 
     def scores(self, estimate: Estimate) -> Floats:
@@ -40,22 +37,23 @@ class Decider:
 
         It is [rows, targets], or [rows, 1] for the mean over joints or pixels.
         """
-        scores, sites = estimate.standard_uncertainty, estimate.sites
+        scores, layout = estimate.standard_uncertainty, estimate.layout
         if self._policy.tolerance is not None:
-            allowed = self.allowed_error(estimate.prediction, estimate.windows)
+            allowed = self.allowed_error(estimate.prediction, layout, estimate.windows)
             scores = estimate.uncertainty * self._weights / allowed
-        return scores if sites is None else np.asarray(sites.size(sites.judged(scores)).mean(1))
+        return layout.score(scores)
 
     def excess(
-        self, prediction: Floats, truth: Floats, sites: Sites | None, windows: Floats | None
+        self, prediction: Floats, truth: Floats, layout: Layout, windows: Floats | None
     ) -> Floats:
         """[rows]: the error over the tolerance, so above 1 is a miss. NaN without labels."""
         errors = np.abs(prediction - truth)
-        excess = np.where(errors > 0, errors / self.allowed_error(truth, windows), errors)
-        if sites is not None:
-            sizes = sites.size(excess)
-            excess = np.nansum(sizes, axis=1) / np.sum(~np.isnan(sizes), axis=1)
-        return np.asarray(excess.max(axis=1))
+        allowed = self.allowed_error(truth, layout, windows)
+        excess = layout.size(np.where(errors > 0, errors / allowed, errors))
+        known = ~np.isnan(excess)
+        return np.asarray(
+            (layout.mean(np.where(known, excess, 0)) / layout.mean(known)).max(axis=1)
+        )
 
     def decide(self, estimate: Estimate) -> tuple[Codes, Flags]:
         """A code from REASONS for each row, and which targets were too uncertain."""
@@ -73,12 +71,11 @@ def exceeded(spreads: Any, limits: Limits, targets: int) -> Flags:
 
     Over joints or pixels, a limit applies to the mean.
     """
-    rows, sites = len(spreads.prediction), spreads.sites
+    rows, layout = len(spreads.prediction), spreads.layout
     over = np.zeros((rows, targets), bool)
     for part, largest in limits.items() if rows else ():
-        values = getattr(spreads, part).reshape(rows, -1, targets)
-        values = values[:, 0] if sites is None else sites.judged(values).mean(axis=1)
-        over |= values > np.array(largest, float)
+        values = getattr(spreads, part).reshape(rows, *layout.axes, targets)
+        over |= layout.mean(layout.subsample(values)) > np.array(largest, float)
     return over
 
 
@@ -98,18 +95,6 @@ def limits_for(
             if limit is not None and not (isinstance(limit, Real) and 0 <= float(limit) < math.inf):
                 raise DemurError(f"{option} must be finite and 0 or more, not {quoted(limit)}")
     return limits
-
-
-def per_target(value: Any, targets: Sequence[str], option: str) -> list[Any]:
-    """One value for all targets, or a mapping by name, as a list with None for the unnamed."""
-    if not isinstance(value, Mapping):
-        return [value] * len(targets)
-    value = {str(name): amount for name, amount in value.items()}
-    by_fold = {fold(name): amount for name, amount in value.items()}
-    for name in value:
-        if fold(name) not in map(fold, targets):
-            raise DemurError(f"{option}: {quoted(name)} is no target; {suggestion(name, targets)}")
-    return [by_fold.get(fold(target)) for target in targets]
 
 
 def check_defer_or_error(option: str, choice: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats, Indices
-from demur.outputs.layouts import Sites
+from demur.outputs.layouts import Layout
 from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
 
 PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
@@ -73,13 +73,18 @@ class Predictions:
     details: dict[int, str]
     certified: bool
     """The model's certificate covers these decisions."""
-    sites: Sites | None = None
+    layout: Layout
     review_ids: dict[int, str] = field(default_factory=dict)
     positions: Indices | None = None
     """Of a part: where each of its rows is in the whole."""
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    @property
+    def sites(self) -> Layout:
+        """The layout. Of a pose, `sites.names` are the joints."""
+        return self.layout
 
     @functools.cached_property
     def defer(self) -> Flags:
@@ -149,7 +154,9 @@ class Predictions:
         }
         for name in _BY_ROW:
             pairs = zip(starts, (getattr(part, name) for part in parts), strict=False)
-            whole[name] = {start + row: value for start, own in pairs for row, value in own.items()}
+            whole[name] = {
+                start + row: value for start, by_row in pairs for row, value in by_row.items()
+            }
         return replace(parts[0], **whole)
 
     def tightened(self, limits: Limits) -> Self:
@@ -158,7 +165,7 @@ class Predictions:
             return self
         over = exceeded(self, limits, len(self.targets))
         newly = over.any(axis=1) & (self.codes == ACCEPTED)
-        causes = self.causes | uncertain_causes(self, self.targets, over, newly)
+        causes = self.causes | self.layout.causes(self, self.targets, over, newly)
         codes = np.where(newly, UNCERTAIN, self.codes).astype(np.uint8)
         return replace(self, codes=codes, causes=causes, certified=False)
 
@@ -199,18 +206,3 @@ class Predictions:
         for row, value in by_row.items():
             values[row] = value
         return values
-
-
-def uncertain_causes(
-    spreads: Any, targets: Sequence[str], over: Flags, rows: Flags
-) -> dict[int, list[str]]:
-    """Which of several targets, or of the joints, are too uncertain in each flagged row."""
-    if (sites := spreads.sites) is not None:
-        found = {row: sites.causes(spreads.uncertainty[row]) for row in rows.nonzero()[0].tolist()}
-        return {row: names for row, names in found.items() if names}
-    if len(targets) == 1:
-        return {}
-    return {
-        row: list(itertools.compress(targets, flags))
-        for row, flags in zip(np.flatnonzero(rows).tolist(), over[rows].tolist(), strict=True)
-    }

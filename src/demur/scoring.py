@@ -3,26 +3,32 @@
 import collections
 import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from demur.answer_sources import local_answers, remote_answers
 from demur.client.client import Client
 from demur.client.transport import is_url
-from demur.errors import DemurError, listed
+from demur.errors import DemurError, Unreachable, listed, quoted, suggestion
+from demur.inputs.base import Outgoing
+from demur.inputs.columns import Rows, match_names
+from demur.inputs.instances import KEY
 from demur.io.files import check_destination, same_file
+from demur.io.sources import list_images, open_listing
 from demur.io.tables.cells import fold
+from demur.io.tables.options import ReadOptions
+from demur.io.tables.table import Batch, Table
 from demur.io.tables.writing import format_of, open_writer
 from demur.keywords import takes
 from demur.model import Model, load
 from demur.options import ScoreOptions
-from demur.outputs.layouts import Joints
 from demur.policy import REASONS
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
+from demur.runtime.threads import ahead
 from demur.text.progress import progress_bar
 
 
@@ -56,13 +62,13 @@ def score(options: ScoreOptions) -> Scored:
             )
         if isinstance(model, Client):
             source = stack.enter_context(
-                remote_answers(model, data, options, limits, options.key, options.idempotency_key)
+                _remote_answers(model, data, options, limits, options.key, options.idempotency_key)
             )
         elif options.key or options.idempotency_key or options.on_unreachable:
             raise DemurError("--key, --idempotency-key and --on-unreachable apply to a URL")
         else:
             loaded = model if isinstance(model, Model) else load(model, options.device)
-            source = stack.enter_context(local_answers(loaded, data, options, limits))
+            source = stack.enter_context(_local_answers(loaded, data, options, limits))
         table, has_reviews = source.table, source.has_reviews
         _refuse_clashes(
             table.names, _answer_columns(source.empty, prefix, has_reviews), table.label
@@ -86,24 +92,89 @@ def score(options: ScoreOptions) -> Scored:
     return summary
 
 
+class _Answers(NamedTuple):
+    table: Table
+    answers: Iterator[tuple[Batch, Predictions]]
+    empty: Predictions
+    """Shows which fields the answers have."""
+    has_reviews: bool = False
+
+
+@contextlib.contextmanager
+def _local_answers(
+    model: Model, data: Any, options: ReadOptions, limits: dict[str, Any]
+) -> Iterator[_Answers]:
+    checked = model.limits(*limits.values())
+
+    def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:
+        return item[0], model.answer(item[1]).tightened(checked)
+
+    with model.manifest.input.open(data, options, model.manifest.bytes_per_instance) as source:
+        batches = ((batch, source.read(batch)) for batch in source.table.batches)
+        yield _Answers(source.table, ahead(answer, batches), model.predict([]))
+
+
+@contextlib.contextmanager
+def _remote_answers(
+    client: Client,
+    data: Any,
+    options: ReadOptions,
+    limits: dict[str, Any],
+    key: str | None,
+    run: str | None,
+) -> Iterator[_Answers]:
+    try:
+        model = client.describe()
+    except Unreachable as error:
+        failure = error
+        empty = client.unanswered(failure, 0)
+        with open_listing(list_images(data, options), data, options) as table:
+            answers = ((b, client.unanswered(failure, len(b.frame))) for b in table.batches)
+            yield _Answers(table, answers, empty, True)
+        return
+    parameters = client.parameters(**limits)
+
+    def answer(item: tuple[Batch, Outgoing]) -> tuple[Batch, Predictions]:
+        return item[0], client.send(item[1], parameters, run and f"{run} {item[0].numbers[:1]}")
+
+    with model.input.open(data, options, model.bytes_per_instance) as source:
+        table, column = source.table, _key_column(source.table, key)
+
+        def outgoing(batch: Batch) -> Outgoing:
+            rows = source.outgoing(batch)
+            return rows if column is None else rows._replace(keys=batch.frame[column].to_list())
+
+        batches = ((batch, outgoing(batch)) for batch in table.batches)
+        yield _Answers(table, ahead(answer, batches), client.predict([]), model.reviews)
+
+
+def _key_column(table: Table, key: str | None) -> str | None:
+    try:
+        return match_names([key or KEY], table.names)[0]
+    except DemurError:
+        if key is None:
+            return None
+        raise DemurError(
+            f"--key: no column {quoted(key)}; {suggestion(key, table.names)}"
+        ) from None
+
+
 def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list[pl.Series]:
-    targets, sites = result.targets, result.sites
-    joints = [f"{name}_" for name in sites.names] if isinstance(sites, Joints) else [""]
+    targets = result.targets
     numbers: dict[str, Any] = {}
-    for site, joint in enumerate(joints):
-        place = (slice(None), site) if joint else (slice(None),)
+    for site, place in result.layout.column_prefixes().items():
         for at, target in enumerate(targets):
             for name in PER_TARGET:
                 values = getattr(result, name)
                 values = np.full(result.prediction.shape, np.nan) if values is None else values
                 several = len(targets) > 1
-                numbers[f"{joint}{target}_{name}" if several else name] = (
+                numbers[f"{site}{target}_{name}" if several else name] = (
                     values[*place, at] if several else values
                 )
         for name in COVARIANCES:
             if (matrices := getattr(result, name)) is not None:
                 for one, other in itertools.combinations(range(len(targets)), 2):
-                    pair = f"{joint}{targets[one]}_{targets[other]}"
+                    pair = f"{site}{targets[one]}_{targets[other]}"
                     numbers[f"{pair}_{name}"] = matrices[*place, one, other]
     numbers["novelty"] = result.novelty
     causes = result.cause_texts()

@@ -18,7 +18,7 @@ from demur import cli
 from demur.runtime import runner
 run, dead = runner.Runner._run, sys.argv.pop(1)
 def faulty(self, inputs, names):
-    if os.path.exists(dead) or inputs.min() < -8:
+    if os.path.exists(dead) or inputs["inputs"].min() < -8:
         raise RuntimeError("device lost" if os.path.exists(dead) else "private value")
     return run(self, inputs, names)
 runner.Runner._run = faulty

@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 
 from demur.service import batches
 from demur.service.jobs import Job
-from demur.service.protocols.instances import instances_codec
+from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import JSON_LENGTH, InferenceCodec
 from demur.service.protocols.tensors import DTYPES, pack_string
 from demur.service.reviews.capture import Capture
@@ -75,7 +75,7 @@ def edited(content, changes):
 @seeded
 @given(st.lists(instances, min_size=1, max_size=3))
 def test_the_quick_and_the_general_decoder_agree(model, rows):
-    codec, body = instances_codec(model), {"instances": rows, "parameters": {"on_invalid": "defer"}}
+    codec, body = InstancesCodec(model), {"instances": rows, "parameters": {"on_invalid": "defer"}}
     # An unknown key sends a request to the general decoder.
     quick, general = (
         [
@@ -93,7 +93,7 @@ def test_the_quick_and_the_general_decoder_agree(model, rows):
 @given(edits)
 def test_damaged_json(model, changes):
     body = json.dumps({"instances": [ORDINARY | {"key": "k"}, list(ORDINARY.values())]}).encode()
-    reply = answered(model, instances_codec(model), edited(body, changes))
+    reply = answered(model, InstancesCodec(model), edited(body, changes))
     assert ("error" in json.loads(reply.body)) == (reply.status != 200)
 
 
@@ -159,7 +159,7 @@ def test_damaged_images(pose, kind, changes, reach, kept):
     content = saved(PICTURE, kind, exif=EXIF)
     body = content[: int(kept * len(content))]
     body = edited(body, [(at % reach, *rest) for at, *rest in changes])
-    reply = answered(pose, instances_codec(pose), body)
+    reply = answered(pose, InstancesCodec(pose), body)
     if body == content:
         assert reply.status == 200
     elif not pillow_reads(body):

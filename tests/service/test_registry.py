@@ -16,7 +16,7 @@ def test_files_are_swapped_in_or_refused_with_no_failed_request(folder, tmp_path
         "damaged or edited": good[:middle]
         + bytes(byte ^ 1 for byte in good[middle : middle + 1])
         + good[middle + 1 :],
-        "upgrade demur": good.replace(b'{"format":1', b'{"format":2'),
+        "upgrade demur": good.replace(b'{"format":2', b'{"format":3'),
         "inputs or targets differ": (folder / "plane.onnx").read_bytes(),
     }
     with local_server([tmp_path]) as server, crowd(server, "/predict", body(300), 2) as outcomes:

@@ -91,7 +91,7 @@ def test_raw_parameters_are_reachable(trained):
 
 def test_an_uncertain_target_is_named_and_limits_are_per_target(trained):
     model = demur.load(trained[0] / "der.onnx")
-    result = model.predict(model.manifest.example, max_aleatoric={"large": 1})
+    result = model.predict(model.manifest.input.example, max_aleatoric={"large": 1})
     assert (result.reason[0], result.cause[0]) == ("uncertain", ["large"])
     with pytest.raises(demur.DemurError, match="gives no epistemic"):
         demur.load(trained[0] / "map-aleatoric.onnx").predict([], max_epistemic=1)

@@ -21,10 +21,11 @@ from demur.training.calibration.conformal import fit_calibration
 from demur.training.calibration.thresholds import fit_policy
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
-from demur.training.evaluation import layout_metrics, metrics
+from demur.training.evaluation import metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
-from demur.training.model_file import with_manifest
+from demur.training.export import with_manifest
 from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions
+from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_model
 
@@ -58,7 +59,7 @@ def calibrate(options: CalibrateOptions) -> Model:
     else:
         notice("This is the training data, so only its held-out rows are used.", quiet)
     marked = {
-        "columns": [column.with_markers(reading.markers) for column in manifest.columns],
+        "input": manifest.input.with_markers(reading.markers),
         "targets": [
             target.model_copy(
                 update={"missing": target.column.with_markers(reading.markers).missing}
@@ -90,16 +91,16 @@ def calibrate_and_save(
     calibration = calibrated.final.model_copy(update={"split": split})
     changes = {"targets": targets, "calibration": calibration, "policy": policy}
     manifest = manifest.model_copy(update=changes)
-    judged = cross_fit(manifest, held)
-    figures = metrics.overall(judged)
+    compared = cross_fit(manifest, held)
+    figures = metrics.overall(compared)
     summary = HeldOut(
         rows=figures["rows"],
         deferred=figures["deferred"],
         targets={
             name: metrics.target_scores(lines, level)
-            for name, lines in metrics.by_target(judged).items()
+            for name, lines in metrics.by_target(compared).items()
         },
-        joints=layout_metrics.joint_headlines(judged, manifest.sites),
+        joints=layout_metrics.headlines(manifest.layout, compared),
     )
     manifest = manifest.model_copy(update={"held_out": summary})
     content = with_manifest(onnx.load_from_string(graph.runner.content), manifest)
@@ -130,11 +131,11 @@ def _within_labels(target: Target, truth: Floats) -> Target:
 
 
 def outputs_and_truth(graph: Graph, table: Task, rows: Indices) -> tuple[Outputs, Floats]:
-    """Through the path that serving takes, at the judged sites."""
+    """Through the path that serving takes, at the sampled sites."""
     parts, truths = [], []
     for read, truth in map(table.read, table.parts(rows)):
-        parts.append(graph.outputs(read).at_judged_sites())
-        truths.append(truth if table.sites is None else table.sites.judged(truth).copy())
+        parts.append(graph.outputs(read).subsampled())
+        truths.append(graph.layout.subsample(truth).copy())
     return Outputs.join(parts), np.concatenate(truths)
 
 

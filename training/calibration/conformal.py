@@ -10,7 +10,6 @@ from scipy import optimize, special
 from demur.arrays import Codes, Flags, Floats
 from demur.errors import DemurError, quoted
 from demur.manifest import Calibration, Target
-from demur.outputs.layouts import Joints
 from demur.outputs.postprocess import Outputs
 from demur.outputs.units import Units
 from demur.training.data.splitting import CERTIFY, TUNE, rows_for_level
@@ -60,10 +59,10 @@ def fit_calibration(
     residual, ones = residuals(targets, outputs, truth), np.ones(len(targets))
     parts = [outputs.deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
     variances = np.stack([np.zeros_like(truth) if part is None else part**2 for part in parts])
-    roles = roles if outputs.sites is None else roles[:, None]
+    roles = outputs.layout.per_site(roles)
     tuned, final, quantiles = [], [], []
     for at, target in enumerate(targets):
-        known, errors, own = ~np.isnan(truth[..., at]), residual[..., at], variances[..., at]
+        known, errors, variance = ~np.isnan(truth[..., at]), residual[..., at], variances[..., at]
         tune, certify = known & (roles == TUNE), known & (roles >= CERTIFY)
         if strict and _instances(certify) < rows_for_level(level):
             raise DemurError(
@@ -72,9 +71,9 @@ def fit_calibration(
                 "add rows, or lower --level"
             )
         least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF
-        tuned.append(fit_spread(errors[tune], own[:, tune], least_dof))
-        final.append(fit_spread(errors[known], own[:, known], least_dof, tuned[-1]))
-        total = np.sqrt(np.square(final[-1][:2]) @ own[:, certify])
+        tuned.append(fit_spread(errors[tune], variance[:, tune], least_dof))
+        final.append(fit_spread(errors[known], variance[:, known], least_dof, tuned[-1]))
+        total = np.sqrt(np.square(final[-1][:2]) @ variance[:, certify])
         quantiles.append(
             conformal_quantile(np.abs(errors[certify]) / total, level, _instances(certify))
         )
@@ -116,9 +115,7 @@ def total_covariance(outputs: Outputs, calibration: Calibration) -> Floats | Non
     if parts[0][0].ndim > outputs.location.ndim:
         # Float32 can leave a matrix of all but collinear targets just short of positive.
         return np.asarray(sum(v * np.outer(s, s) for v, s in parts) * (1 + 1e-6 * identity))
-    if isinstance(outputs.sites, Joints):
-        return np.asarray(np.sum([v * s * s for v, s in parts], 0)[..., None] * identity)
-    return None
+    return outputs.layout.covariance(np.sum([v * s * s for v, s in parts], 0))
 
 
 def ellipse_radii(outputs: Outputs, residual: Floats, calibration: Calibration) -> Floats | None:

@@ -14,6 +14,7 @@ from demur.training.calibration.certificate import Attempt, certify, risk_bound,
 from demur.training.calibration.conformal import TIE_MARGIN, Calibrated
 from demur.training.data.splitting import TRIAL, TUNE
 from demur.training.options import DEFAULT_BUDGET, DEFAULT_RISK, PolicyOptions
+from demur.training.tasks.layout_metrics import miss_chances
 
 MAX_NOVELTY = 0.99
 
@@ -34,7 +35,7 @@ def fit_policy(
     backtest: bool = False,
 ) -> Outcome:
     names = [target.name for target in targets]
-    tolerance = options.tolerances(names, outputs.sites)
+    tolerance = options.tolerances(names, outputs.layout)
     if options.kind == "thresholds":
         parts = [part for part in ("aleatoric", "epistemic") if getattr(outputs, part) is not None]
         limits = options.limits(names, parts)
@@ -52,25 +53,14 @@ def fit_policy(
     decider, estimate = Decider(policy), Postprocessor(targets, final).estimate(outputs)
     by_target, dof = decider.scores(estimate), np.array(tuned.dof)
     scores = np.where(estimate.novelty > MAX_NOVELTY, np.inf, by_target.max(axis=1))
-    excess = decider.excess(estimate.prediction, truth, outputs.sites, outputs.windows)
+    excess = decider.excess(estimate.prediction, truth, outputs.layout, outputs.windows)
     tune, trials = roles == TUNE, (roles == TRIAL) & ~np.isnan(excess)
-    if outputs.sites is None:
-        hits = 1 - 2 * np.asarray(stats.t.sf(np.sqrt(dof / (dof - 2)) / by_target[tune], dof))
-        chances = 1 - hits.prod(axis=1)
-    else:
-        chances = _chances_of_a_mean(by_target[tune, 0], excess[tune])
+    chances = miss_chances(outputs.layout, by_target[tune], excess[tune], dof)
     attempt = certify(scores[tune], chances, scores[trials], excess[trials] > 1, risk)
     status = "uncertified" if not attempt.certified else "backtest" if backtest else "certified"
     policy = policy.model_copy(update={"threshold": attempt.threshold, "status": status})
     tried = excess[trials & (scores <= attempt.threshold)]
     return Outcome(policy, None if attempt.certified else _refusal(policy, risk, attempt, tried))
-
-
-def _chances_of_a_mean(scores: Floats, excess: Floats) -> Floats:
-    """Of missing, for the tune rows. How a mean over joints or pixels varies must be measured."""
-    ratios = np.log(excess / scores)
-    ratios = np.append(ratios[np.isfinite(ratios)], [-0.5, 0])
-    return np.asarray(stats.norm.sf(-np.log(scores), ratios.mean(), ratios.std()))
 
 
 def _by_budget(

@@ -11,7 +11,7 @@ from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import Column, NumberColumn
 from demur.io.tables.cells import fold
-from demur.manifest import Manifest
+from demur.manifest import Target
 from demur.training.data import column_types
 from demur.training.data.loader import LoadedTable, unbiased
 from demur.training.data.splitting import Groups
@@ -100,13 +100,15 @@ def read_for_training(
     )
 
 
-def read_for_model(loaded: LoadedTable, manifest: Manifest) -> Labelled:
-    targets = [target.column for target in manifest.targets]
-    values, _ = loaded.read([*targets, *manifest.columns])
+def read_for_model(
+    loaded: LoadedTable, columns: Sequence[Column], fitted: Sequence[Target]
+) -> Labelled:
+    targets = [target.column for target in fitted]
+    values, _ = loaded.read([*targets, *columns])
     keep = loaded.labelled_rows(values[:, : len(targets)])
     return Labelled(
         loaded.table.label,
-        list(manifest.columns),
+        list(columns),
         values[keep, len(targets) :],
         targets,
         values[keep, : len(targets)],

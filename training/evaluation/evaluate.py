@@ -8,7 +8,6 @@ import polars as pl
 from demur.arrays import Floats
 from demur.errors import DemurError, quoted
 from demur.io.files import check_destination
-from demur.io.sources import open_unlabelled
 from demur.io.tables.cells import date_text
 from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
@@ -17,9 +16,10 @@ from demur.text.progress import notice
 from demur.training.calibration.calibrate import held_out_rows, outputs_and_truth
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
-from demur.training.evaluation import layout_metrics, metrics
-from demur.training.evaluation.per_row import cross_fit, judge
+from demur.training.evaluation import metrics
+from demur.training.evaluation.per_row import compare, cross_fit
 from demur.training.options import EvaluateOptions
+from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_model
 
@@ -37,37 +37,37 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     loaded = model if isinstance(model, Model) else load(model)
     table = open_for_model(data, loaded.manifest, reading, lambda text: notice(text, quiet))
     table.groups = table.grouped_by(by, "--by") if by else None
-    judged, basis = _judge_table(loaded, table)
+    compared, basis = _compare_table(loaded, table)
     level = loaded.calibration.level
     figures = {"model": loaded.name, "version": loaded.version, "level": level, "basis": basis}
     figures["targets"] = loaded.targets
-    figures |= _figures(judged, level)
-    curves = {name: metrics.cut_off(lines) for name, lines in metrics.by_target(judged).items()}
+    figures |= _figures(compared, level)
+    curves = {name: metrics.cut_off(lines) for name, lines in metrics.by_target(compared).items()}
     figures["cut_off"] = _unless_single(curves)
-    figures |= layout_metrics.figures(judged, loaded.manifest.sites)
+    figures |= layout_metrics.figures(loaded.manifest.layout, compared)
     if table.groups is not None:
-        groups = _by_group(judged, table.groups)
+        groups = _by_group(compared, table.groups)
         figures["by"] = {name: _figures(lines, level) for name, lines in groups.items()}
     spreads = None
     if ood is not None:
         unusual = _unusual_rows(loaded, ood, reading)
-        ordinary = _by_row(judged)
+        ordinary = _by_row(compared)
         spreads = {n: (ordinary[n].to_numpy(), unusual[n].to_numpy()) for n in ordinary.columns}
         figures["ood"] = _ood_figures(spreads, unusual["defer"].to_numpy())
     if report is not None:
         from demur.training.evaluation.report import write_report
 
-        write_report(report, loaded, table, judged, figures, spreads)
+        write_report(report, loaded, table, compared, figures, spreads)
     return figures
 
 
-def _judge_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
+def _compare_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
     """Lines whose `row` is a position in the table, and which of its rows they are."""
     manifest = model.manifest
     fingerprint = Fingerprint(table.row_hashes)
     if (partition := fingerprint.partition(model.calibration.split)) is not None:
         held, rows = held_out_rows(model.graph, table, partition)
-        judged, basis = cross_fit(manifest, held), "held_out"
+        compared, basis = cross_fit(manifest, held), "held_out"
     else:
         if (partition := fingerprint.partition(manifest.training.split)) is not None:
             rows, basis = np.flatnonzero(partition.roles != splitting.FIT), "held_out"
@@ -75,15 +75,15 @@ def _judge_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
             fingerprint.refuse_fitted_rows(manifest.training, table.label)
             rows, basis = np.arange(len(table)), "new"
         outputs, truth = outputs_and_truth(model.graph, table, rows)
-        judged = judge(manifest, model.calibration, model.policy, outputs, truth)
-    return judged.with_columns(row=pl.Series(rows[judged["row"].to_numpy()])), basis
+        compared = compare(manifest, model.calibration, model.policy, outputs, truth)
+    return compared.with_columns(row=pl.Series(rows[compared["row"].to_numpy()])), basis
 
 
-def _figures(judged: pl.DataFrame, level: float) -> dict[str, Any]:
+def _figures(compared: pl.DataFrame, level: float) -> dict[str, Any]:
     targets = {
-        n: metrics.target_scores(part, level) for n, part in metrics.by_target(judged).items()
+        n: metrics.target_scores(part, level) for n, part in metrics.by_target(compared).items()
     }
-    return metrics.overall(judged) | {
+    return metrics.overall(compared) | {
         figure: _unless_single({name: values[figure] for name, values in targets.items()})
         for figure in next(iter(targets.values()))
     }
@@ -93,8 +93,8 @@ def _unless_single(by_target: dict[str, Any]) -> Any:
     return by_target if len(by_target) > 1 else next(iter(by_target.values()))
 
 
-def _by_group(judged: pl.DataFrame, groups: splitting.Groups) -> dict[str, pl.DataFrame]:
-    keys = pl.Series(groups.keys[judged["row"].to_numpy()], nan_to_null=True)
+def _by_group(compared: pl.DataFrame, groups: splitting.Groups) -> dict[str, pl.DataFrame]:
+    keys = pl.Series(groups.keys[compared["row"].to_numpy()], nan_to_null=True)
     if keys.n_unique() > MOST_GROUPS:
         raise DemurError(
             f"--by: {quoted(groups.name)} has {keys.n_unique():,} values, "
@@ -106,14 +106,14 @@ def _by_group(judged: pl.DataFrame, groups: splitting.Groups) -> dict[str, pl.Da
             return "(missing)"
         return date_text(key) if groups.levels is None else groups.levels[int(key)]
 
-    parts = judged.with_columns(group=keys).sort("group", maintain_order=True)
+    parts = compared.with_columns(group=keys).sort("group", maintain_order=True)
     return {name(key): part for (key,), part in parts.partition_by("group", as_dict=True).items()}
 
 
 def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame:
     """What `_by_row` gives for labelled rows, and whether each is deferred."""
-    parts, sites = [], model.manifest.sites
-    with open_unlabelled(data, model.manifest, options) as (table, read):
+    parts, manifest = [], model.manifest
+    with manifest.input.open(data, options, manifest.bytes_per_instance) as (table, read, _):
         for batch in table.batches:
             result = model.answer(read(batch))
             if not len(result):
@@ -125,20 +125,18 @@ def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame
             for name in metrics.SPREADS:
                 if (spread := getattr(result, name)) is not None:
                     spread = spread.reshape(len(result), -1, len(model.targets))
-                    columns[name] = metrics.entropy(sites.judged(spread) if sites else spread).mean(
-                        (1, 2)
-                    )
+                    columns[name] = metrics.entropy(manifest.layout.subsample(spread)).mean((1, 2))
             parts.append(pl.DataFrame(columns))
     if not parts:
         raise DemurError(f"{table.label} has no rows")
     return pl.concat(parts)
 
 
-def _by_row(judged: pl.DataFrame) -> pl.DataFrame:
+def _by_row(compared: pl.DataFrame) -> pl.DataFrame:
     """Each row's novelty, and the mean entropy of each of its spreads."""
-    spreads = [name for name in metrics.SPREADS if name in judged.columns]
-    entropies = {name: metrics.entropy(judged[name].to_numpy()) for name in spreads}
-    by_row = judged.with_columns(**entropies).group_by("row", maintain_order=True)
+    spreads = [name for name in metrics.SPREADS if name in compared.columns]
+    entropies = {name: metrics.entropy(compared[name].to_numpy()) for name in spreads}
+    by_row = compared.with_columns(**entropies).group_by("row", maintain_order=True)
     return by_row.agg(pl.col("novelty").first(), pl.col(spreads).mean()).drop("row")
 
 

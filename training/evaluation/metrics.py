@@ -1,4 +1,4 @@
-"""Summarises judged rows as figures."""
+"""Summarises compared rows as figures."""
 
 import math
 from typing import Any
@@ -15,9 +15,9 @@ CUT_OFF_SHARES = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0
 SPREADS = ("aleatoric", "epistemic", "uncertainty")
 
 
-def overall(judged: pl.DataFrame) -> dict[str, Any]:
+def overall(compared: pl.DataFrame) -> dict[str, Any]:
     """The figures that belong to whole instances."""
-    rows = judged.unique("row", keep="first", maintain_order=True)
+    rows = compared.unique("row", keep="first", maintain_order=True)
     codes = rows["code"].to_numpy()
     figures: dict[str, Any] = {
         "rows": len(rows),
@@ -27,15 +27,15 @@ def overall(judged: pl.DataFrame) -> dict[str, Any]:
     if "missed" in rows.columns:
         figures["risk_accepted"] = mean(rows["missed"].to_numpy()[codes == 0])
     if "joint_nll" in rows.columns:
-        figures["joint_nll"] = mean(judged["joint_nll"].to_numpy())
-        figures["ellipse_coverage"] = mean(judged["in_ellipse"].to_numpy())
+        figures["joint_nll"] = mean(compared["joint_nll"].to_numpy())
+        figures["ellipse_coverage"] = mean(compared["in_ellipse"].to_numpy())
     return figures
 
 
-def by_target(judged: pl.DataFrame) -> dict[str, pl.DataFrame]:
+def by_target(compared: pl.DataFrame) -> dict[str, pl.DataFrame]:
     """Each target's lines that have a true value and an answer."""
     known = pl.col("truth").is_not_nan() & pl.col("prediction").is_finite()
-    parts = judged.partition_by("target", as_dict=True)
+    parts = compared.partition_by("target", as_dict=True)
     return {str(name): part.filter(known) for (name,), part in parts.items()}
 
 

@@ -8,9 +8,8 @@ from scipy import special, stats
 
 from demur.arrays import Codes, Floats
 from demur.manifest import Calibration, Manifest, Policy
-from demur.outputs.answers import void_invalid
-from demur.outputs.postprocess import Outputs, Postprocessor
-from demur.policy import Decider
+from demur.outputs.answers import Answerer
+from demur.outputs.postprocess import Outputs
 from demur.training.calibration.conformal import (
     ellipse_radii,
     fit_calibration,
@@ -33,14 +32,13 @@ class HeldOutRows:
     folds: Codes
 
 
-def judge(
+def compare(
     manifest: Manifest, calibration: Calibration, policy: Policy, outputs: Outputs, truth: Floats
 ) -> pl.DataFrame:
     """A line for each row, site and target. `row` counts from 0, and `truth` is NaN if unknown."""
-    postprocessor, decider = Postprocessor(manifest.targets, calibration), Decider(policy)
-    units, estimate, windows = postprocessor.units, postprocessor.estimate(outputs), outputs.windows
-    codes, _ = decider.decide(estimate)
-    void_invalid(outputs, estimate, codes)
+    answerer = Answerer(manifest.targets, calibration, policy)
+    estimate, codes, _, _ = answerer.decide(outputs)
+    units, decider, windows = answerer.postprocessor.units, answerer.decider, outputs.windows
     dof, spread, ones = np.array(calibration.dof), estimate.standard_uncertainty, np.ones(1)
     width = spread * np.sqrt((dof - 2) / dof)
     residual = residuals(manifest.targets, outputs, truth)
@@ -64,6 +62,9 @@ def judge(
         "uncertainty": estimate.uncertainty,
         "nll": student_nll(exact, spread**2, dof) + jacobian,
         "crps": crps,
+        "residual": residual,
+        "raw_aleatoric": raw[0],
+        "raw_epistemic": raw[1],
         # The smallest central interval that holds the truth, before and after calibration.
         "raw_level": special.erf(np.abs(residual) / raw_spread / np.sqrt(2)),
         "level": 1 - 2 * stats.t.sf(np.abs(residual) / width, dof),
@@ -75,12 +76,10 @@ def judge(
         "score": decider.scores(estimate).max(axis=1),
     }
     if policy.tolerance:
-        excess = decider.excess(estimate.prediction, truth, outputs.sites, outputs.windows)
+        excess = decider.excess(estimate.prediction, truth, outputs.layout, outputs.windows)
         by_row["missed"] = np.where(np.isnan(excess), np.nan, excess > 1)
-    sites, by_site = truth[0, ..., 0].size if len(truth) else 1, {}
-    if outputs.sites is not None:
-        by_site["site"] = np.tile(np.arange(sites), len(truth))
-        by_target |= {"residual": residual, "raw_aleatoric": raw[0], "raw_epistemic": raw[1]}
+    sites = truth[0, ..., 0].size if len(truth) else 1
+    by_site = {"site": np.tile(np.arange(sites), len(truth))}
     total = total_covariance(outputs, calibration)
     radii = ellipse_radii(outputs, residual, calibration)
     if total is not None and radii is not None:
@@ -99,7 +98,7 @@ def judge(
 
 
 def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
-    """Judges each certify row under a calibration and a policy that were fitted without it."""
+    """Compares each certify row under a calibration and a policy that were fitted without it."""
     options = PolicyOptions().or_those_of(manifest)
     certify = np.flatnonzero(held_out.roles >= splitting.CERTIFY)
     fold = held_out.folds[certify]
@@ -111,8 +110,8 @@ def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
         calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, strict=False)
         policy, _ = fit_policy(manifest.targets, *rest, calibrated, options)
         outputs, truth = held_out.outputs.take(inside), held_out.truth[inside]
-        judged = judge(manifest, calibrated.final, policy, outputs, truth)
-        parts.append(judged.with_columns(row=pl.Series(inside[judged["row"].to_numpy()])))
+        compared = compare(manifest, calibrated.final, policy, outputs, truth)
+        parts.append(compared.with_columns(row=pl.Series(inside[compared["row"].to_numpy()])))
     return pl.concat(parts)
 
 

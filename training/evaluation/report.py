@@ -8,7 +8,8 @@ from demur.arrays import Floats
 from demur.io.files import PathLike
 from demur.model import Model
 from demur.text import pages, summary
-from demur.training.evaluation import layout_plots, metrics, plots, text
+from demur.training.evaluation import metrics, plots, text
+from demur.training.tasks import layout_plots
 from demur.training.tasks.base import Task
 
 WORST_CASES, FEW_ROWS = 10, 200
@@ -18,11 +19,11 @@ def write_report(
     path: PathLike,
     model: Model,
     table: Task,
-    judged: pl.DataFrame,
+    compared: pl.DataFrame,
     figures: dict[str, Any],
     spreads: dict[str, tuple[Floats, Floats]] | None,
 ) -> None:
-    by_target = metrics.by_target(judged).items()
+    by_target = metrics.by_target(compared).items()
     entropies = {name: pair for name, pair in (spreads or {}).items() if name != "novelty"}
     pages.write_page(
         path,
@@ -34,40 +35,25 @@ def write_report(
         overall=text.overall_lines(figures),
         few_rows=figures["rows"] < FEW_ROWS,
         targets=[_target(name, lines, table, figures) for name, lines in by_target if len(lines)],
-        sites=_sites(model, table, judged, figures),
+        sites=layout_plots.report_section(model.manifest.layout, model, table, compared, figures),
         score_table=text.score_table(figures),
         ood_table=text.ood_table(figures) if spreads else None,
         entropy_plots={name: plots.entropy(*pair) for name, pair in entropies.items()},
     )
 
 
-def _sites(
-    model: Model, table: Task, judged: pl.DataFrame, figures: dict[str, Any]
-) -> dict[str, Any] | None:
-    if model.manifest.sites is None:
-        return None
-    curve = figures.get("pixel_cut_off")
-    return {
-        "pictures": layout_plots.pictures(model, table, judged),
-        "part_table": text.part_table(figures),
-        "part_plot": layout_plots.part_calibration(judged, model.graph.parts),
-        "joint_table": None if curve else text.joint_table(figures),
-        "pixel_plot": layout_plots.pixel_cut_off(curve) if curve else None,
-    }
-
-
 def _target(name: str, lines: pl.DataFrame, table: Task, figures: dict[str, Any]) -> dict[str, Any]:
-    own = text.of_target(figures, name)
+    scores = text.of_target(figures, name)
     errors = lines.with_columns(error=(pl.col("prediction") - pl.col("truth")).abs())
     worst = errors.filter(pl.col("code") == 0).sort("error", descending=True)
     worst = worst.unique("row", keep="first", maintain_order=True).head(WORST_CASES)
-    shares = [abs(point["deferred"] - figures["deferred"]) for point in own["cut_off"]]
+    shares = [abs(point["deferred"] - figures["deferred"]) for point in scores["cut_off"]]
     return {
         "name": name,
-        "scores": own,
-        "warning": None if summary.beats_a_constant(own) else summary.NO_BETTER_WORDS,
+        "scores": scores,
+        "warning": None if summary.beats_a_constant(scores) else summary.NO_BETTER_WORDS,
         "nearest": shares.index(min(shares)),
-        "cut_off_plot": plots.cut_off(own["cut_off"], figures["deferred"]),
+        "cut_off_plot": plots.cut_off(scores["cut_off"], figures["deferred"]),
         "calibration_plot": plots.calibration(lines),
         "scatter_plot": plots.predicted_against_true(lines),
         "worst": [

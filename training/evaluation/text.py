@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from demur.text.numbers import number
 from demur.text.summary import (
     NO_BETTER_WORDS,
     aligned,
     beats_a_constant,
     joints_line,
-    number,
     percent,
 )
 
@@ -53,7 +53,9 @@ def of_target(figures: Figures, target: str) -> Figures:
 
 def score_table(figures: Figures) -> list[Row]:
     targets = [of_target(figures, target) for target in figures["targets"]]
-    rows = [[label, *(show(own[key]) for own in targets)] for key, (label, show) in LABELS.items()]
+    rows = [
+        [label, *(show(scores[key]) for scores in targets)] for key, (label, show) in LABELS.items()
+    ]
     return [["", *figures["targets"]], *rows]
 
 
@@ -77,16 +79,16 @@ def ood_table(figures: Figures) -> list[Row]:
 
 def part_table(figures: Figures) -> list[Row]:
     parts = figures["calibration_by_part"].items()
-    rows = [[name, number(own["before"]), number(own["after"])] for name, own in parts]
+    rows = [[name, number(scores["before"]), number(scores["after"])] for name, scores in parts]
     return [["Calibration error, alone", "Raw", "Recalibrated"], *rows]
 
 
 def joint_table(figures: Figures) -> list[Row]:
     kinds = [name for name in SPEARMANS if name in figures["joint_mean"]]
     rows = [["Joint", "PCK@0.2", "MPJPE", *(SPEARMANS[kind] for kind in kinds)]]
-    for name, own in [*figures["joints"].items(), ("all", figures | figures["joint_mean"])]:
-        spearmans = ("-" if own[kind] is None else f"{own[kind]:.2f}" for kind in kinds)
-        rows.append([name, percent(own["pck"]), number(own["mpjpe"]), *spearmans])
+    for name, scores in [*figures["joints"].items(), ("all", figures | figures["joint_mean"])]:
+        spearmans = ("-" if scores[kind] is None else f"{scores[kind]:.2f}" for kind in kinds)
+        rows.append([name, percent(scores["pck"]), number(scores["mpjpe"]), *spearmans])
     return rows
 
 
@@ -122,12 +124,12 @@ def figures_text(figures: Figures) -> str:
         by_site = joint_table if "joints" in figures else pixel_table
         blocks += [aligned(part_table(figures)), aligned(by_site(figures))]
     for target in figures["targets"]:
-        own = of_target(figures, target)
+        scores = of_target(figures, target)
         curve = [
-            [percent(p["deferred"]), number(p["rmse"]), number(p["mae"])] for p in own["cut_off"]
+            [percent(p["deferred"]), number(p["rmse"]), number(p["mae"])] for p in scores["cut_off"]
         ]
         blocks.append(aligned([["Share deferred", f"RMSE of accepted {target}", "MAE"], *curve]))
-        if not beats_a_constant(own):
+        if not beats_a_constant(scores):
             blocks.append([f"{target}: {NO_BETTER_WORDS}"])
         if "by" in figures:
             blocks.append(aligned(group_table(figures, target)))

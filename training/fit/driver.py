@@ -56,7 +56,7 @@ class Driver:
         self._recipe = task.recipe(len(self.rows), options)
         self.architecture = built = task.build(self.rows, options)
         self.network = self._assemble()
-        self._every = task.sites.stride if task.sites else 1
+        self._every = task.layout.stride
         self._fits = np.tile(roles == splitting.FIT, (1, 1))
         if self._recipe.cross_validated:
             count = max(FEWEST_FOLDS, built.members, len(self.rows) // LARGEST_FOLD)

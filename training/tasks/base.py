@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, quoted
+from demur.inputs.base import Input
 from demur.inputs.columns import Rows
-from demur.manifest import Input, Target
+from demur.manifest import Target
 from demur.models.network import Network
 from demur.models.trunks import Trunk
-from demur.outputs.layouts import Sites, in_pixels
+from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
 from demur.training.data.splitting import Groups
 from demur.training.fit.novelty import fit_feature_novelty
@@ -54,7 +55,7 @@ class Task:
 
     label: str
     input: Input
-    sites: Sites | None = None
+    layout: Layout = Numbers()
     target_names: list[str]
     targets: list[Target]
     """Set by `prepare`, or by the model that the data is opened for."""
@@ -89,7 +90,7 @@ class Task:
     def batch(self, rows: Indices) -> tuple[Tensor, Floats]:
         """The graph's inputs, and the truth in standard units."""
         read, truth = self.read(rows)
-        windows = read.windows if in_pixels(self.sites) else None
+        windows = self.layout.windows(read.windows)
         return torch.from_numpy(read.values), Units(self.targets).standardise(truth, windows)
 
     def augmented(
@@ -103,10 +104,10 @@ class Task:
         return fit_feature_novelty(fitted, unseen)
 
     def described(self, network: Network, rows: Indices) -> dict[str, Any]:
-        return {"input": self.input, "sites": self.sites, "targets": self.targets}
+        return {"input": self.input, "layout": self.layout, "targets": self.targets}
 
     def summary(self) -> str:
-        return f"  {self.input.name}  {self.input.words()}"
+        return "\n".join(self.input.summary_lines())
 
     def case(self, row: int) -> str:
         """Names a row's input in a report."""

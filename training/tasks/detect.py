@@ -5,12 +5,14 @@ from typing import Any
 
 from demur.errors import DemurError, listed
 from demur.inputs.columns import NumberColumn
-from demur.inputs.image import ImageInput
+from demur.inputs.image import IMAGE, ImageInput
+from demur.inputs.table import TableInput
 from demur.io.coco import is_coco, read_people
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.manifest import Manifest
-from demur.outputs.layouts import Joints, Pixels, in_pixels
+from demur.outputs.joints import Joints
+from demur.outputs.maps import Map
 from demur.training.data import column_types
 from demur.training.data.datasets import is_dataset
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
@@ -69,25 +71,31 @@ def open_for_training(
 
 
 def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Task:
-    own, sites = manifest.input, manifest.sites
-    if own is None:
+    model_input, layout = manifest.input, manifest.layout
+    if isinstance(model_input, TableInput):
         loaded = LoadedTable(data, reading, say).without_corrections()
-        return TableTask(read_for_model(loaded, manifest), manifest)
-    if in_pixels(sites):
+        return TableTask(
+            read_for_model(loaded, model_input.columns, manifest.targets), manifest.targets
+        )
+    if isinstance(layout, Joints) and layout.in_pixels:
         if not is_coco(data):
             raise DemurError("this model's labels come in a COCO keypoints file")
         people = read_people(data, reading.images)
         keep = unbiased(people.from_review, people.label, say)
         return KeypointTask(people.take(keep.nonzero()[0]), manifest, say)
-    if isinstance(own, ImageInput):
+    if isinstance(model_input, ImageInput):
         tables = [LoadedTable(data, reading, say).without_corrections()]
-        if isinstance(sites, Pixels):
+        if isinstance(layout, Map):
             return DepthTask(tables, manifest.targets[0].name, manifest)
         return ImageRegressionTask(tables, [target.column for target in manifest.targets], manifest)
-    if isinstance(sites, Joints) and own.name == "joints" and _is_poses(data):
+    if isinstance(layout, Joints) and model_input.name == "joints" and _is_poses(data):
         return LiftingTask(data, manifest, say)
     if not is_dataset(data):
-        kind = "an .npz file of poses" if own.name == "joints" else "a torch Dataset, from Python"
+        kind = (
+            "an .npz file of poses"
+            if model_input.name == "joints"
+            else "a torch Dataset, from Python"
+        )
         raise DemurError(f"this model's labels come in {kind}")
     return DatasetTask([data], None, (), manifest)
 
@@ -103,7 +111,7 @@ def _image_table(
     options: FitOptions,
 ) -> Task | None:
     frame, markers = loaded.batch.frame, loaded.options.markers
-    column = next((name for name in frame.columns if fold(name) == ImageInput.name), None)
+    column = next((name for name in frame.columns if fold(name) == IMAGE), None)
     if column is None or not names_maps(frame[column]):
         return None
     targets, ignored, _, _, split_by = column_roles(loaded, asked, never_target=column)

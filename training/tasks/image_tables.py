@@ -9,7 +9,7 @@ from torch import Tensor
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import NumberColumn
-from demur.inputs.image import ImageInput
+from demur.inputs.image import IMAGE
 from demur.io import depth
 from demur.io.files import listed_path
 from demur.io.images import SUFFIXES, readable
@@ -17,7 +17,7 @@ from demur.io.tables.cells import MISSING, fold
 from demur.manifest import Manifest
 from demur.models.trunks import NeckSize
 from demur.models.vision import Backbone, ImageTrunk, PixelTrunk, WholeImageTrunk
-from demur.outputs.layouts import Pixels
+from demur.outputs.maps import Map
 from demur.runtime.threads import in_parallel
 from demur.training.data.augment import colour_jitter
 from demur.training.data.loader import LoadedTable
@@ -45,7 +45,7 @@ class ListedImages(ImageTask):
             for table, keep in self._tables
             for row in keep.nonzero()[0].tolist()
         ]
-        paths = self.files(ImageInput.name)
+        paths = self.files(IMAGE)
         super().__init__(tables[0].table.label, paths, [None] * len(paths), self.places)
         if isinstance(using, Manifest):
             self.input = using.input  # type: ignore[assignment]
@@ -95,7 +95,7 @@ class ImageRegressionTask(ListedImages):
 
 
 class DepthTask(ListedImages):
-    sites: Pixels
+    layout: Map
     neck_width = 32
     rows_at_once = 16
 
@@ -105,7 +105,7 @@ class DepthTask(ListedImages):
             return table.labelled_rows(np.array(named))
 
         super().__init__(tables, list(map(labelled, tables)), using)
-        self.sites = Pixels(height=self.input.height, width=self.input.width)
+        self.layout = Map(height=self.input.height, width=self.input.width, depth=True)
         self.target_names, self._maps = [maps.strip()], self.files(maps)
         remembered = using.targets[0].missing if isinstance(using, Manifest) else ()
         self._column = NumberColumn(
@@ -130,25 +130,25 @@ class DepthTask(ListedImages):
     ) -> tuple[Tensor, Floats]:
         """No zoom, which would change how far things seem."""
         images, truth = self.batch(rows)
-        maps, swapped = truth.reshape(len(rows), *self.sites.shape), rng.random(len(rows)) < 0.5
+        maps, swapped = truth.reshape(len(rows), *self.layout.shape), rng.random(len(rows)) < 0.5
         for array in (images.numpy(), maps):
             array[swapped] = array[swapped, :, ::-1]
         return colour_jitter(images, rng), truth
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
-        values = self.sites.judged(self.truth(rows[:DESCRIBED_MAPS])).ravel()
+        values = self.layout.subsample(self.truth(rows[:DESCRIBED_MAPS])).ravel()
         curve = "log" if options.transform == "auto" else options.transform
         target = transforms.candidates(self._column, values, curve)[0]
         self.targets = [target.model_copy(update={"piled": False, "floor": 0.0, "cap": None})]
 
     def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
-        return PixelTrunk(backbone, (self.sites.height, self.sites.width), neck)
+        return PixelTrunk(backbone, (self.layout.height, self.layout.width), neck)
 
     def _kind(self, row: int) -> str:
         stored = self._stored(row)
         (height, width), (across, down) = stored.shape, self.sizes[row]
         same_view = 1 / SHAPE_TOLERANCE < width / height * down / across < SHAPE_TOLERANCE
-        if not (same_view or stored.shape == self.sites.shape):
+        if not (same_view or stored.shape == self.layout.shape):
             raise DemurError(
                 f"{self.places[row]}: the map is {width} x {height} and the image "
                 f"{across} x {down}; they must show the same view"
@@ -156,7 +156,7 @@ class DepthTask(ListedImages):
         return "floating-point" if stored.dtype.kind == "f" else "whole-number"
 
     def _depths(self, row: int) -> Floats:
-        return depth.at_size(self._stored(row), self.sites.shape, self._column)
+        return depth.at_size(self._stored(row), self.layout.shape, self._column)
 
     def _stored(self, row: int) -> np.ndarray:
         path = self._maps[row]

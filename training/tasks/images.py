@@ -83,7 +83,7 @@ class ImageTask(Task):
             ) from error
         trunk.foreign = options.backbone not in (None, DEFAULT_BACKBONE)
         trunk.to(memory_format=torch.channels_last)
-        in_head = 4 * neck.width * neck.members * masks * (self.sites.count if self.sites else 1)
+        in_head = 4 * neck.width * neck.members * masks * self.layout.count
         in_trunk = BYTES_PER_PIXEL * height * width * (masks if throughout else 1)
         return Architecture(trunk, neck.members, trunk.width, max(in_head, in_trunk))
 

@@ -14,7 +14,7 @@ from demur.io.images import Photo
 from demur.manifest import Manifest, Target
 from demur.models.trunks import NeckSize
 from demur.models.vision import REACH, Backbone, ImageTrunk, JointTrunk
-from demur.outputs.layouts import Joints
+from demur.outputs.joints import Joints
 from demur.outputs.units import Units
 from demur.runtime.threads import in_parallel
 from demur.training.data import augment
@@ -31,7 +31,7 @@ SURROUNDINGS = 1.25
 
 
 class KeypointTask(ImageTask):
-    sites: Joints
+    layout: Joints
 
     def __init__(self, people: People, using: FitOptions | Manifest, say: Say) -> None:
         """`using` is the options for a new model, or the manifest of an existing one."""
@@ -45,12 +45,12 @@ class KeypointTask(ImageTask):
         people.check_sizes(self.sizes)
         self.labels_hash = row_hash(self.joints.tobytes(), repr(people.boxes).encode())
         if isinstance(using, Manifest):
-            self.input, self.sites = using.input, using.sites  # type: ignore[assignment]
-            joints = self.joints[:, in_model_order(self.sites.names, people.names, self.label)]
+            self.input, self.layout = using.input, using.layout  # type: ignore[assignment]
+            joints = self.joints[:, in_model_order(self.layout.names, people.names, self.label)]
             joints = np.pad(joints, ((0, 0), (0, 0), (0, 1)), constant_values=np.nan)
             self.joints = joints[..., : len(using.targets)]
         else:
-            self.sites = Joints(names=people.names, skeleton=people.skeleton, in_pixels=True)
+            self.layout = Joints(names=people.names, skeleton=people.skeleton, in_pixels=True)
             self.input = ImageInput(height=1, width=1, boxed=True)
             self.choose_input(using, True, 2 * self._windows()[:, 2:])
             if never := list(
@@ -59,7 +59,7 @@ class KeypointTask(ImageTask):
                 raise DemurError(f"{self.label}: {listed(never)} is never labelled; remove it")
         self._windows()
         self.target_names = list(AXES[: self.joints.shape[-1]])
-        self._mirror = mirror_order(self.sites.names)
+        self._mirror = mirror_order(self.layout.names)
 
     def truth(self, rows: Indices) -> Floats:
         return self.joints[rows]
@@ -78,7 +78,7 @@ class KeypointTask(ImageTask):
         images, joints = augment.random_affine(
             images, joints, self.input.height, self._mirror, strength, rng
         )
-        joints = augment.erase_people(images, joints, self.sites.skeleton, rng)
+        joints = augment.erase_people(images, joints, self.layout.skeleton, rng)
         images = augment.colour_jitter(images, rng)
         augment.random_erase(images, strength, rng)
         return images, Units(self.targets).standardise(joints)
@@ -88,7 +88,7 @@ class KeypointTask(ImageTask):
 
     def trunk(self, backbone: Backbone, neck: NeckSize) -> ImageTrunk:
         size = self.input.height, self.input.width
-        return JointTrunk(backbone, size, neck, self.sites.count, len(self.target_names))
+        return JointTrunk(backbone, size, neck, self.layout.count, len(self.target_names))
 
     def grouped_by(self, name: str, option: str) -> Groups:
         keys = [record.get(name) for record in self.people.records]

@@ -16,7 +16,7 @@ from demur.inputs.columns import Rows
 from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
 from demur.models.tensors import PoseBody
-from demur.outputs.layouts import Joints
+from demur.outputs.joints import Joints
 from demur.outputs.units import Units
 from demur.training.data.loader import Say
 from demur.training.data.skeletons import in_model_order, mirror_order
@@ -36,7 +36,7 @@ JITTER = 0.012
 class LiftingTask(TensorTask):
     """The targets are in the camera's axes and the file's unit, from the joints' centre."""
 
-    sites: Joints
+    layout: Joints
     rows_at_once = 512
 
     def __init__(self, path: Any, manifest: Manifest | None, say: Say) -> None:
@@ -71,18 +71,18 @@ class LiftingTask(TensorTask):
         limbs = tuple(
             (int(p), at) for at, p in enumerate(arrays.get("parents", ())) if 0 <= p < len(names)
         )
-        self.sites = Joints(names=names, skeleton=limbs)
-        if manifest is not None and isinstance(manifest.sites, Joints):
-            self.sites = manifest.sites
-            joints = joints[:, in_model_order(self.sites.names, names, self.label)]
+        self.layout = Joints(names=names, skeleton=limbs)
+        if manifest is not None and isinstance(manifest.layout, Joints):
+            self.layout = manifest.layout
+            joints = joints[:, in_model_order(self.layout.names, names, self.label)]
         joints = joints[keep].astype(np.float64)
         self._joints = joints - joints.mean(axis=1, keepdims=True)
         self._sizes = np.sqrt(np.square(self._joints).sum(axis=2).mean(axis=1))[:, None, None]
         for row in np.flatnonzero(~(np.isfinite(self._sizes) & (self._sizes > 0)))[:1]:
             raise DemurError(f"{self.label}, pose {self.numbers[row]}: it needs all its joints")
         self.row_hashes = np.array([row_hash(p.astype("<f4").tobytes()) for p in joints], np.uint64)
-        self._mirror = mirror_order(self.sites.names)
-        self.input = TensorInput(name="joints", shape=(self.sites.count, 2))
+        self._mirror = mirror_order(self.layout.names)
+        self.input = TensorInput(name="joints", shape=(self.layout.count, 2))
         upright = self._joints[len(joints) // 2, :, :2] / self._sizes[len(joints) // 2, 0] * [1, -1]
         self.input = self.input.model_copy(
             update={"typical": tuple((upright.ravel() * 5).round() * 10 + 200)}
@@ -92,7 +92,7 @@ class LiftingTask(TensorTask):
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
         """Each pose has its own fixed camera."""
-        count = 4 + 2 * self.sites.count
+        count = 4 + 2 * self.layout.count
         draws = [np.random.default_rng(seed).random(count) for seed in self.row_hashes[rows]]
         flat, solid = _photographed(self._joints[rows], self._sizes[rows], np.array(draws))
         return Rows(flat), solid
@@ -104,7 +104,7 @@ class LiftingTask(TensorTask):
         if self._mirror is not None:
             swapped = rng.random(len(rows)) < 0.5
             joints[swapped] = joints[swapped][:, self._mirror] * [-1, 1, 1]
-        draws = rng.random((len(rows), 4 + 2 * self.sites.count))
+        draws = rng.random((len(rows), 4 + 2 * self.layout.count))
         flat, solid = _photographed(joints, self._sizes[rows], draws)
         return torch.from_numpy(flat), Units(self.targets).standardise(solid)
 

@@ -21,7 +21,9 @@ from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
 from demur.methods import METHODS
 from demur.models.tensors import SMALL_INPUT, Body, FrozenBody
-from demur.outputs.layouts import Joints, Pixels, Sites
+from demur.outputs.joints import Joints
+from demur.outputs.layouts import Layout, Numbers
+from demur.outputs.maps import Map
 from demur.training.data.datasets import as_array, indexed, same_draws
 from demur.training.options import FitOptions
 from demur.training.tasks import transforms
@@ -59,22 +61,23 @@ class DatasetTask(TensorTask):
         self.numbers = np.arange(len(self._dataset))
         inputs, targets = self._pair(0)
         self._shapes = inputs.shape, targets.shape
-        self.sites, count = _layout(targets.shape)
+        self.layout, count = _layout(targets.shape)
         self.rows_at_once = int(
             np.clip(BYTES_AT_ONCE // (4 * inputs.size + 128 * targets.size), 4, 512)
         )
         self.input = TensorInput(shape=inputs.shape)
         default = (
             AXES[:count]
-            if isinstance(self.sites, Joints)
+            if isinstance(self.layout, Joints)
             else [f"target_{at}" for at in range(count)]
         )
         self.target_names = list(names) or list(default if count > 1 else ["target"])
         if manifest is not None:
             self.target_names = [target.name for target in manifest.targets]
             if (
-                manifest.input and manifest.input.shape
-            ) != inputs.shape or manifest.sites != self.sites:
+                manifest.input.graph_shapes() != self.input.graph_shapes()
+                or manifest.layout != self.layout
+            ):
                 raise DemurError(
                     "the dataset's inputs or targets have other shapes than the model's"
                 )
@@ -109,7 +112,7 @@ class DatasetTask(TensorTask):
         read = self.input.rows(inputs.reshape(len(rows), *self.input.shape))  # type: ignore[arg-type]
         for at, problem in read.problems.items():
             raise DemurError(f"item {rows[at]} of the dataset: {problem}")
-        truth = truth.reshape(len(rows), *[-1] * (self.sites is not None), len(self.target_names))
+        truth = truth.reshape(len(rows), *self.layout.axes, len(self.target_names))
         return read, np.where(np.isfinite(truth), truth, np.nan).astype(np.float64)
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
@@ -122,7 +125,7 @@ class DatasetTask(TensorTask):
             transforms.candidates(NumberColumn(name=name), values, options.transform)[0]
             for name, values in zip(self.target_names, columns, strict=True)
         ]
-        if isinstance(self.sites, Joints):
+        if isinstance(self.layout, Joints):
             shared = {"scale": max(t.scale for t in self.targets), "floor": None, "cap": None}
             self.targets = [target.model_copy(update=shared) for target in self.targets]
 
@@ -170,7 +173,7 @@ class DatasetTask(TensorTask):
             raise DemurError(
                 "the module makes no errors here; give rows that it was not trained on"
             )
-        usual = np.full_like(usual, usual.max()) if isinstance(self.sites, Joints) else usual
+        usual = np.full_like(usual, usual.max()) if isinstance(self.layout, Joints) else usual
         return [
             Target(name=name, center=0, scale=2 ** round(math.log2(2 * error)))
             for name, error in zip(self.target_names, usual, strict=True)
@@ -187,15 +190,15 @@ class DatasetTask(TensorTask):
             ) from error
 
 
-def _layout(shape: tuple[int, ...]) -> tuple[Sites | None, int]:
-    """The sites and the number of targets that a target of this shape stands for."""
+def _layout(shape: tuple[int, ...]) -> tuple[Layout, int]:
+    """The layout and the number of targets that a target of this shape stands for."""
     shape = tuple(size for size in shape if size != 1)
     if len(shape) < 2 and math.prod(shape) <= MOST_TARGETS:
-        return None, math.prod(shape)
+        return Numbers(), math.prod(shape)
     if len(shape) == 2 and shape[1] in (2, 3) and shape[0] <= MOST_JOINTS:
         return Joints(names=tuple(f"joint_{at}" for at in range(shape[0]))), shape[1]
     if len(shape) == 2:
-        return Pixels(height=shape[0], width=shape[1]), 1
+        return Map(height=shape[0], width=shape[1]), 1
     raise DemurError(
         f"a target of shape {list(shape)} is none of: up to {MOST_TARGETS} numbers, "
         "[joints, 2 or 3], or [height, width]"

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError
 from demur.inputs.columns import Rows, as_instance
-from demur.inputs.encoding import Encoder
-from demur.manifest import Manifest
+from demur.inputs.table import TableInput
+from demur.manifest import Target
 from demur.models.network import Network
 from demur.models.trunks import Trunk
 from demur.outputs.units import Units
-from demur.text import summary
+from demur.text.numbers import number
 from demur.training.data import column_stats, splitting
 from demur.training.data.fingerprints import table_hashes
 from demur.training.data.labelled import Labelled
@@ -27,13 +27,15 @@ INPUTS_SHOWN, ENCODING_FOLDS = 12, 10
 
 
 class TableTask(EncodedTask):
-    def __init__(self, table: Labelled, manifest: Manifest | None = None) -> None:
-        """With a `manifest`, the table has been read in that model's terms."""
+    input: TableInput
+
+    def __init__(self, table: Labelled, targets: list[Target] | None = None) -> None:
+        """With a model's `targets`, the table has been read in that model's terms."""
         self.table, self.label, self.numbers = table, table.label, table.numbers
         self.target_names = [column.name for column in table.target_columns]
         self.fit_only, self._values = table.fit_only, table.values
-        if manifest is not None:
-            self._encoder, self.targets = Encoder(manifest.columns), manifest.targets
+        if targets is not None:
+            self.input, self.targets = TableInput(columns=table.columns), targets
             self.row_hashes = self._hashes()
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
@@ -48,13 +50,14 @@ class TableTask(EncodedTask):
             for column, values in zip(table.target_columns, table.targets[rows].T, strict=True)
         ]
         ranks, self._values = column_stats.normal_ranks(table.targets, fit), table.values.copy()
-        self._encoder = Encoder(column_stats.describe_all(table.columns, self._values, fit, ranks))
-        if not self._encoder.width:
+        columns = column_stats.describe_all(table.columns, self._values, fit, ranks)
+        self.input = TableInput(columns=columns)
+        if not self.input.encoder.width:
             raise DemurError(f"no column of {self.label} varies, so there is nothing to learn from")
-        self.inputs = self._encoder.encode(Rows(self._values)).inputs
-        self.waved = len(self._encoder.numbers)
+        self.inputs = self.input.encoder.encode(Rows(self._values)).inputs
+        self.waved = len(self.input.encoder.numbers)
         folds = splitting.folds(groups, ENCODING_FOLDS, np.random.default_rng(options.seed))
-        column_stats.encode_out_of_fold(self.inputs, self._encoder, self._values, ranks, folds)
+        column_stats.encode_out_of_fold(self.inputs, self.input.encoder, self._values, ranks, folds)
         self.targets = transforms.choose(
             candidates, self, table.targets, rows, groups, options.seed
         )
@@ -64,19 +67,19 @@ class TableTask(EncodedTask):
         )
 
     def novelty(self, trunk: Trunk, fitted: Tensor, unseen: Tensor, seed: int) -> nn.Module:
-        return fit_novelty(fitted.numpy(), self._encoder, np.random.default_rng(seed))
+        return fit_novelty(fitted.numpy(), self.input.encoder, np.random.default_rng(seed))
 
     def described(self, network: Network, rows: Indices) -> dict[str, Any]:
-        example = ordinary_instance(network, self._encoder, self._values[rows], self.inputs[rows])
-        return {"columns": self._encoder.columns, "targets": self.targets, "example": example}
-
-    def summary(self) -> str:
-        return "\n".join(summary.column_lines(self._encoder.columns))
+        example = ordinary_instance(
+            network, self.input.encoder, self._values[rows], self.inputs[rows]
+        )
+        described = TableInput(columns=self.input.columns, example=example)
+        return super().described(network, rows) | {"input": described}
 
     def case(self, row: int) -> str:
-        cells = as_instance(self._encoder.columns, self._values[row].tolist())
+        cells = as_instance(self.input.columns, self._values[row].tolist())
         shown = [
-            f"{name} {summary.number(cell) if isinstance(cell, float) else cell or 'missing'}"
+            f"{name} {number(cell) if isinstance(cell, float) else cell or 'missing'}"
             for name, cell in cells.items()
         ]
         return ", ".join(shown[:INPUTS_SHOWN]) + ", ..." * (len(shown) > INPUTS_SHOWN)
@@ -85,7 +88,9 @@ class TableTask(EncodedTask):
         return self.table.grouped_by(name, option)
 
     def _hashes(self) -> np.ndarray:
-        return table_hashes(self._encoder, Units(self.targets), self._values, self.table.targets)
+        return table_hashes(
+            self.input.encoder, Units(self.targets), self._values, self.table.targets
+        )
 
 
 def _check_joint_targets(targets: Floats) -> None:

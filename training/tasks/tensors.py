@@ -16,20 +16,18 @@ class TensorTask(Task):
     def build_around(
         self, body: Body, rows: Indices, options: FitOptions, width: int, depth: int
     ) -> Architecture:
-        sites, masks = self.sites, options.masks or 1
+        layout, masks = self.layout, options.masks or 1
         sample = self.batch(rows[: min(SAMPLE_ROWS, 4 * self.rows_at_once)])[0]
         neck = NeckSize(
             options.members or 1, options.width or width, options.dropout_rate, masks, depth
         )
         unit = torch.tensor([target.scale for target in self.targets], dtype=torch.float32)
-        trunk = TensorTrunk(body, sample, neck, sites.shape if sites else (), unit)
-        if sites is not None and not trunk.dense and sites.count > MOST_FEATURES:
+        trunk = TensorTrunk(body, sample, neck, layout.shape, unit)
+        if not trunk.dense and layout.count > MOST_FEATURES:
             raise DemurError(
                 "for a map of targets, the module must give [batch, features, height, width]"
             )
-        in_head = (
-            max(neck.width, trunk.width * (sites.count if sites else 1)) * neck.members * masks
-        )
+        in_head = max(neck.width, trunk.width * layout.count) * neck.members * masks
         return Architecture(
             trunk, neck.members, trunk.width, 4 * max(in_head, 16 * sample[0].numel())
         )

@@ -70,7 +70,7 @@ def inspect(model: str, as_json: bool) -> None:
     lines = [
         f"{name}, version {graph.version}, fitted to {manifest.training.fit_rows:,} rows",
         summary.method_line(manifest),
-        *summary.input_lines(manifest),
+        *manifest.input.summary_lines(),
         summary.policy_line(manifest),
         *summary.held_out_lines(manifest),
     ]

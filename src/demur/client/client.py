@@ -1,6 +1,7 @@
 """`demur.Client`: a served model, used as a loaded one is."""
 
 import hashlib
+import math
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, Self
@@ -8,21 +9,21 @@ from urllib.parse import quote, urlencode
 
 import msgspec
 import numpy as np
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
-from demur.client import serialize
 from demur.client.transport import Connection, model_path
 from demur.errors import DemurError, Unreachable
-from demur.inputs.columns import Column, Problem, Record
-from demur.inputs.table import is_columns, is_frame
-from demur.manifest import Input, Target
+from demur.inputs.base import Outgoing, is_frame
+from demur.inputs.columns import Problem, Record
+from demur.inputs.instances import KEY, sendable
+from demur.inputs.table import is_columns
+from demur.manifest import AnyInput, AnyLayout, Target, from_format_1
 from demur.methods import METHODS
 from demur.options import PerTarget
-from demur.outputs.layouts import Sites
+from demur.outputs.layouts import Numbers
 from demur.policy import INVALID, REASONS, check_defer_or_error, limits_for
 from demur.predictions import COVARIANCES, NUMBERS, Answer, Predictions, PredictReply
 
-CHUNK_INSTANCES, CHUNK_IMAGES, CHUNK_LABELS = 2_000, 32, 1_000
 # Room in a body for what surrounds the instances.
 ENVELOPE_BYTES = 4_096
 _encode = msgspec.json.Encoder(enc_hook=lambda value: value.tolist()).encode
@@ -34,14 +35,18 @@ class Described(Record):
     name: str
     method: str
     multivariate: bool
-    columns: list[Column]
-    input: Input | None
-    sites: Sites | None
+    input: AnyInput
+    layout: AnyLayout
     targets: list[Target]
     bytes_per_instance: int
     max_instances: int
     max_body_bytes: int
     reviews: bool
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_input_and_layout(cls, described: Any) -> Any:
+        return from_format_1(described)
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -83,7 +88,7 @@ class Client:
             path = model_path(self._connection.only_model())
             try:
                 self._described = Described.model_validate(self._connection.ask(path))
-            except ValidationError:
+            except (ValidationError, KeyError, TypeError):
                 raise Unreachable(
                     f"{self._connection.base} does not describe a demur model"
                 ) from None
@@ -116,9 +121,11 @@ class Client:
             "max_epistemic": max_epistemic,
             "max_uncertainty": max_uncertainty,
         }
-        outgoing = serialize.from_python(
-            model.columns, model.input, rows, None if keys is None else list(keys)
-        )
+        outgoing = model.input.outgoing(rows)
+        if keys is not None:
+            if len(keys := list(keys)) != len(outgoing.keys):
+                raise DemurError(f"there are {len(keys):,} keys for {len(outgoing.keys):,} rows")
+            outgoing = outgoing._replace(keys=keys)
         if on_invalid == "error" and outgoing.problems:
             row, problem = min(outgoing.problems.items())
             raise DemurError(problem.at(f"instance {row}"))
@@ -139,9 +146,9 @@ class Client:
         """Sends real values by key, and returns how many open cases they closed."""
         name, labels = (
             self.describe().name,
-            [{"key": serialize.plain_key(k), "value": v} for k, v in values.items()],
+            [{"key": _plain_key(k), "value": v} for k, v in values.items()],
         )
-        step = CHUNK_LABELS if self.describe().sites is None else 8
+        step = self.describe().layout.labels_per_request
         bodies = (
             _encode({"model": name, "labels": labels[at : at + step]})
             for at in range(0, len(labels), step)
@@ -157,7 +164,7 @@ class Client:
         }
 
     def send(
-        self, outgoing: serialize.Outgoing, parameters: dict[str, Any], idempotency_key: str | None
+        self, outgoing: Outgoing, parameters: dict[str, Any], idempotency_key: str | None
     ) -> Predictions:
         model, certified = self.describe(), []
         answers: list[Answer] = []
@@ -173,14 +180,10 @@ class Client:
                 answers += reply.predictions
                 certified.append(reply.certified)
         except Unreachable as error:
-            answers += self.unanswered(error, len(outgoing.instances) - len(answers)).answers()
+            answers += self.unanswered(error, len(outgoing.keys) - len(answers)).answers()
         for row, problem in outgoing.problems.items():
-            own = answers[row]
-            own.reason, own.detail, own.cause = (
-                "invalid",
-                str(problem),
-                [problem.column] if problem.column else None,
-            )
+            answers[row].reason, answers[row].detail = "invalid", str(problem)
+            answers[row].cause = [problem.column] if problem.column else None
         return _gathered(answers, model, bool(certified) and all(certified))
 
     def unanswered(self, error: Unreachable, count: int) -> Predictions:
@@ -190,15 +193,15 @@ class Client:
         return _gathered([answer] * count, self._described, False)
 
 
-def _chunks(outgoing: serialize.Outgoing, model: Described) -> Iterator[list[bytes]]:
-    most = min(
-        model.max_instances,
-        CHUNK_INSTANCES if model.input is None or model.input.kind == "tensor" else CHUNK_IMAGES,
-    )
+def _chunks(outgoing: Outgoing, model: Described) -> Iterator[list[bytes]]:
+    most = min(model.max_instances, model.input.instances_per_request)
     room, size = model.max_body_bytes - ENVELOPE_BYTES, 0
     chunk: list[bytes] = []
-    for row in range(len(outgoing.instances)):
-        if len(encoded := _encode(outgoing.instances[row])) > room:
+    for row, (instance, key) in enumerate(zip(outgoing.instances, outgoing.keys, strict=True)):
+        # A column may itself be called key.
+        if key is not None and (text := _plain_key(key)) is not None:
+            instance.setdefault(KEY, text)
+        if len(encoded := _encode(instance)) > room:
             outgoing.problems[row] = Problem(
                 None, f"it is over the service's limit of {room:,} bytes"
             )
@@ -215,8 +218,10 @@ def _chunks(outgoing: serialize.Outgoing, model: Described) -> Iterator[list[byt
 def _gathered(answers: list[Answer], model: Described | None, certified: bool) -> Predictions:
     """Without the model's description, each field is one NaN for each row."""
     targets = [target.name for target in model.targets] if model else ["target"]
-    sites, parts = (model.sites, model.parts) if model else (None, ("aleatoric", "epistemic"))
-    shape = (*(sites.shape if sites else ()), *[len(targets)] * (len(targets) > 1))
+    layout, parts = (
+        (model.layout, model.parts) if model else (Numbers(), ("aleatoric", "epistemic"))
+    )
+    shape = (*layout.shape, *[len(targets)] * (len(targets) > 1))
     codes = np.array(
         [REASONS.index(a.reason) if a.defer == bool(a.reason) else INVALID for a in answers],
         np.uint8,
@@ -230,8 +235,8 @@ def _gathered(answers: list[Answer], model: Described | None, certified: bool) -
         ):
             numbers[name] = None
             continue
-        own = () if name == "novelty" else (*shape, len(targets)) if name in COVARIANCES else shape
-        numbers[name] = np.full((len(answers), *own), np.nan)
+        axes = () if name == "novelty" else (*shape, len(targets)) if name in COVARIANCES else shape
+        numbers[name] = np.full((len(answers), *axes), np.nan)
         if valid:
             numbers[name][valid] = [getattr(answers[row], name) for row in valid]
     return Predictions(
@@ -240,10 +245,17 @@ def _gathered(answers: list[Answer], model: Described | None, certified: bool) -
         causes={row: a.cause for row, a in enumerate(answers) if a.cause},
         details={row: a.detail for row, a in enumerate(answers) if a.detail},
         certified=certified,
-        sites=sites,
+        layout=layout,
         review_ids={row: a.review_id for row, a in enumerate(answers) if a.review_id},
         **numbers,
     )
+
+
+def _plain_key(key: Any) -> str | None:
+    """A whole number is the same key in a column of floats."""
+    if key is None or (isinstance(key, float) and math.isnan(key)):
+        return None
+    return sendable(str(int(key) if isinstance(key, float) and key.is_integer() else key))
 
 
 def _count(rows: Any) -> int:

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from demur.arrays import Floats
 from demur.errors import DemurError, listed, quoted
 from demur.io.tables import cells
+from demur.text.numbers import number
 
 
 class Record(BaseModel):
@@ -212,6 +213,24 @@ def as_instance(
         return cells.date_text(value).partition("T")[2] or "00:00:00"
 
     return {column.name: cell(column, value) for column, value in zip(columns, values, strict=True)}
+
+
+def column_words(column: Column) -> str:
+    if isinstance(column, NumberColumn):
+        if column.low == column.high:
+            return f"number, always {number(column.low)}"
+        return f"number from {number(column.low)} to {number(column.high)}"
+    if isinstance(column, CategoryColumn):
+        more = f" and {len(column.levels) - 5:,} more" if len(column.levels) > 5 else ""
+        return (
+            f"category: {', '.join(column.levels[:5])}{more}" + ", rare ones pooled" * column.pooled
+        )
+    if isinstance(column, DateColumn):
+        used = ", ".join(("trend", *column.cycles))
+        order = f", read as {column.order}" if column.order else ""
+        low, high = map(cells.date_text, (column.low, column.high))
+        return f"date from {low} to {high}{order} ({used})"
+    return "time of day"
 
 
 def match_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:

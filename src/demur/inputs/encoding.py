@@ -1,7 +1,7 @@
 """Columns to the graph's input, with a status for each row. Training uses this too."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,10 +21,11 @@ LARGEST_VALUE = float(np.finfo(np.float32).max)
 TIME_MARGIN = 3_600
 # Periods in days. The hour has harmonics because a day often has two peaks.
 CYCLES = {"hour": (1, 1 / 2, 1 / 3), "weekday": (7, 7 / 2, 7 / 3), "season": (365.2425,)}
+Inputs = TypeVar("Inputs")
 
 
-class Encoded(NamedTuple):
-    inputs: np.ndarray
+class Encoded(NamedTuple, Generic[Inputs]):
+    inputs: Inputs
     novel: Flags | None
     """[rows, columns]: cells that are novel by rule. None when no cell is."""
     problems: dict[int, Problem]
@@ -58,9 +59,8 @@ class Encoder:
         for at, width in widths.items():
             self.spans[at] = slice(self.width, self.width + width)
             self.width += width
-        self.shape = (self.width,)
 
-    def encode(self, rows: Rows) -> Encoded:
+    def encode(self, rows: Rows) -> Encoded[Singles]:
         """Never raises for a row. Call it with NumPy's overflow warnings off."""
         values, problems, novel = rows.values, rows.problems, None
         familiar = (values >= self._low) & (values <= self._high)
@@ -114,9 +114,9 @@ def familiar_range(column: Column) -> tuple[float, float]:
 def _codes(column: CategoryColumn) -> Singles:
     """The inputs for each level, then for any other value, then for a missing one."""
     count = len(column.levels)
-    own = list(range(min(count, column.MOST_INPUTS)))
-    own += [count] * column.pooled + [count + 1] * column.optional
-    codes = np.arange(count + 2)[:, None] == np.array(own if len(own) > 1 else [])
+    one_hot = list(range(min(count, column.MOST_INPUTS)))
+    one_hot += [count] * column.pooled + [count + 1] * column.optional
+    codes = np.arange(count + 2)[:, None] == np.array(one_hot if len(one_hot) > 1 else [])
     effects = np.pad(column.effects, ((0, 2), (0, 0))) if column.effects else codes[:, :0]
     return np.hstack([codes, effects]).astype(np.float32)
 

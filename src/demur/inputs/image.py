@@ -5,26 +5,50 @@ import contextlib
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from PIL import Image
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from demur.arrays import Floats
 from demur.errors import DemurError, quoted
-from demur.inputs.columns import Problem, Record, Rows
+from demur.inputs.base import (
+    GRAPH_INPUT,
+    Input,
+    Json,
+    RequestTensor,
+    ReviewField,
+    Save,
+    Tensors,
+    array_schema,
+    named_tensors,
+    object_schema,
+)
+from demur.inputs.columns import Problem, Rows
 from demur.inputs.encoding import Encoded
+from demur.io.files import listed_path
 from demur.io.images import Photo, Pixels, Source, Window, readable
+from demur.io.tables.cells import fold
 from demur.runtime.threads import in_parallel
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from demur.io.sources import Listing
+    from demur.io.tables.options import ReadOptions
 
 # The window is this much larger than a person's box.
 BOX_MARGIN, SMALLEST_BOX = 1.15, 2
 # An image is stretched to the model's shape, so another shape than training's is novel.
 SHAPE_MARGIN = 1.2
 MOST_PIXELS_PER_REQUEST = 256_000_000
+# The longer side of the picture that a reviewer sees, and how much it shows around a window.
+PICTURE_SIDE, SURROUNDINGS = 720, 1.15
 
+IMAGE = "image"
 # COCO's spelling too: ignoring it would answer for the wrong person.
 BOX_NAMES = "box", "bbox"
 Box = tuple[float, float, float, float]
@@ -32,10 +56,14 @@ _LIKE_A_BOX = re.compile(r"(bounding|person|crop|b)?[ _-]?box(es)?", re.IGNORECA
 _SHAPE = '{"image": {"b64": "..."}}'
 
 
-class ImageInput(Record):
-    name: ClassVar[str] = "image"
+class ImageInput(Input):
+    media_types: ClassVar[tuple[str, ...]] = ("image/*",)
+    instances_per_request: ClassVar[int] = 32
+    # A few bytes of an image can take long to decode.
+    inline_bytes: ClassVar[float] = -1
 
     kind: Literal["image"] = "image"
+    name: str = IMAGE
     height: PositiveInt
     width: PositiveInt
     boxed: bool = Field(description="Sees a square around a box, and not the whole image.")
@@ -47,12 +75,14 @@ class ImageInput(Record):
     def shape(self) -> tuple[int, ...]:
         return self.height, self.width, 3
 
+    def graph_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {GRAPH_INPUT: self.shape}
+
     def instances(self, given: Any) -> Sequence[Any]:
         """What Python code passes: one image or many. Only here does text become a path."""
         if isinstance(given, np.ndarray) and given.ndim == 4:
             return list(given)
-        many = given if isinstance(given, list | tuple) else [given]
-        return [_with_path(instance) for instance in many]
+        return list(map(_with_path, super().instances(given)))
 
     def rows(self, instances: Sequence[Any], request: bool = False) -> Rows:
         """A `request` has a limit on all its images together, checked before any is decoded."""
@@ -99,21 +129,65 @@ class ImageInput(Record):
         half = BOX_MARGIN * max(across, down) / 2
         return Window(x + across / 2, y + down / 2, half, half)
 
-    def encode(self, rows: Rows) -> Encoded:
+    def encode(self, rows: Rows) -> Encoded[Tensors]:
         windows = np.ones((len(rows.values), 4)) if rows.windows is None else rows.windows
         shapes = windows[:, 2:3] / windows[:, 3:]
         odd = (shapes < self.narrowest / SHAPE_MARGIN) | (shapes > self.widest * SHAPE_MARGIN)
-        return Encoded(rows.values, odd if odd.any() else None, rows.problems)
+        return Encoded({GRAPH_INPUT: rows.values}, odd if odd.any() else None, rows.problems)
 
-    def example(self) -> dict[str, Any]:
+    def read_each(self, read: Callable[[Any], None], requests: Sequence[Any]) -> None:
+        in_parallel(read, requests)
+
+    def tensor_metadata(self) -> list[tuple[str, str, list[int]]]:
+        return [(IMAGE, "BYTES", [-1]), *[("box", "FP64", [-1, 4])] * self.boxed]
+
+    def tensor_instances(self, tensors: Mapping[str, RequestTensor], count: int) -> Any:
+        """Binary data holds the files themselves, and JSON their base64."""
+        files = named_tensors(tensors, [IMAGE])[0].column(count, as_text=False)
+        boxes: Any = [None] * count
+        for name, tensor in tensors.items():
+            if name.casefold() in BOX_NAMES:
+                if tensor.shape != [count, 4]:
+                    raise tensor.error(f"its shape is {tensor.shape}, and must be [{count}, 4]")
+                sides = tensor.cells()
+                boxes = [sides[at : at + 4] for at in range(0, 4 * count, 4)]
+        return [
+            {IMAGE: {"b64": file} if isinstance(file, str) else file, "box": box}
+            for file, box in zip(files, boxes, strict=True)
+        ]
+
+    def listing(self, data: Any, options: "ReadOptions") -> "Listing | None":
+        from demur.io.sources import list_images
+
+        return list_images(data, options)
+
+    def frame_instances(self, frame: "pl.DataFrame", column: str, folder: Path) -> list[Any]:
+        box = next((name for name in frame.columns if fold(name) in BOX_NAMES), None)
+        boxes = super().frame_instances(frame, box, folder) if box else [None] * len(frame)
+        images = [
+            listed_path(folder, c) if isinstance(c, str) else c for c in frame[column].to_list()
+        ]
+        return [{IMAGE: image, "box": box} for image, box in zip(images, boxes, strict=True)]
+
+    def usage(self) -> str:
+        return _SHAPE
+
+    def instance_schema(self) -> Json:
+        box = array_schema({"type": "number"}, 4) | {
+            "description": "x, y, width and height, in pixels"
+        }
+        image = object_schema({"b64": {"type": "string"}})
+        return object_schema({IMAGE: image}, **({"box": box} if self.boxed else {}))
+
+    def example_instance(self) -> Json:
         """A made-up picture of the size that the model sees."""
         bands = [Image.linear_gradient("L"), Image.radial_gradient("L")]
         picture = Image.merge("RGB", [*bands, bands[0].rotate(90)])
         picture.resize((self.width, self.height)).save(file := io.BytesIO(), "JPEG")
         return self.to_json(file.getvalue())
 
-    def to_json(self, instance: Any) -> dict[str, Any]:
-        content, box = file_and_box(instance)
+    def to_json(self, instance: Any) -> Json:
+        content, box = _file_and_box(instance)
         return {self.name: {"b64": base64.b64encode(content).decode()}} | (
             {"box": box} if box else {}
         )
@@ -122,8 +196,42 @@ class ImageInput(Record):
         part = "a square around the box" if self.boxed else "the whole image"
         return f"{part}, at {self.width} x {self.height} pixels, through {self.backbone}"
 
+    def to_store(self, instance: Any) -> tuple[Any, bytes | None]:
+        file, box, dropped = None, None, [IMAGE, "b64"]
+        with contextlib.suppress(DemurError):
+            file, box = _file_and_box(instance)
+            dropped += BOX_NAMES
+        fields = instance if isinstance(instance, Mapping) else {}
+        kept = {n: value for n, value in fields.items() if n.casefold().strip() not in dropped}
+        return kept | ({"box": box} if box else {}), file
 
-def file_and_box(instance: Any) -> tuple[bytes, Box | None]:
+    def review_fields(self, stored: Json, causes: Sequence[str]) -> list[ReviewField]:
+        return [field for field in super().review_fields(stored, causes) if field.name != "box"]
+
+    def review_picture(self, stored: Json, file: bytes | None) -> tuple[Pixels, Window] | None:
+        with contextlib.suppress(DemurError):
+            photo = Photo(file or b"")
+            width, height = size = photo.upright_size()
+            window = Window(width / 2, height / 2, width / 2, height / 2)
+            if self.boxed:
+                with contextlib.suppress(DemurError):
+                    window = self.window(size, read_box(stored.get("box"))).widened(SURROUNDINGS)
+            halves = window.half_height, window.half_width
+            shape = [max(1, round(PICTURE_SIDE * half / max(halves))) for half in halves]
+            return photo.pixels(window, *shape), window
+        return None
+
+    def review_windows(self, stored: Json, file: bytes | None) -> Floats | None:
+        size = Photo(file or b"").upright_size()
+        return np.array([self.window(size, read_box(stored.get("box")))])
+
+    def export(self, stored: Json, file: bytes | None, save: Save) -> Json:
+        photo = Photo(file or b"")
+        place = {"size": photo.upright_size(), "box": stored.get("box")} if self.boxed else {}
+        return {IMAGE: save(photo.format, file or b"")} | place
+
+
+def _file_and_box(instance: Any) -> tuple[bytes, Box | None]:
     """An instance's image as a file's content, for sending or keeping."""
     source, box = _parts(instance)
     with readable():
@@ -164,8 +272,8 @@ def _parts(instance: Any) -> tuple[Source, Box | None]:
     if isinstance(instance, Mapping):
         by_name = {str(key).casefold().strip(): value for key, value in instance.items()}
         box = read_box(next((by_name[name] for name in BOX_NAMES if name in by_name), None))
-        instance = by_name.get(ImageInput.name, instance)
-        nested = instance if isinstance(instance, Mapping) and ImageInput.name in by_name else ()
+        instance = by_name.get(IMAGE, instance)
+        nested = instance if isinstance(instance, Mapping) and IMAGE in by_name else ()
         for name in (*(by_name.keys() - BOX_NAMES), *map(str, nested)):
             if _LIKE_A_BOX.fullmatch(name):
                 raise DemurError(f'{quoted(name)} is not read there; put "box" beside "image"')
@@ -191,7 +299,7 @@ def _within_limit(instances: Sequence[Any]) -> list[Any]:
     for row, instance in enumerate(instances):
         with contextlib.suppress(DemurError):
             source, box = _parts(instance)
-            decoded[row] = {ImageInput.name: source, "box": box}
+            decoded[row] = {IMAGE: source, "box": box}
             pixels += Photo(source).area
     if pixels > MOST_PIXELS_PER_REQUEST:
         raise DemurError(

@@ -27,10 +27,10 @@ class InstanceReader:
         """JSON has null for a missing value, so a NaN there is a fault upstream."""
         self._columns = columns
         self._nan_is_missing = nan_is_missing
-        self._names = [column.name for column in columns]
-        first = self._names[0]
+        self.names = [column.name for column in columns]
+        first = self.names[0]
         self._by_name: Callable[[Any], Any] = (
-            operator.itemgetter(*self._names) if len(columns) > 1 else lambda row: (row[first],)
+            operator.itemgetter(*self.names) if len(columns) > 1 else lambda row: (row[first],)
         )
         self._plain = [isinstance(c, NumberColumn) and not c.blank_numbers for c in columns]
         self._cached_match = functools.lru_cache(16)(self._match)
@@ -50,6 +50,24 @@ class InstanceReader:
     def rows(self, instances: Sequence[Any]) -> Rows:
         values, problems = self.read(instances)
         return Rows(as_matrix(values, len(self._columns)), problems)
+
+    def rows_of_array(self, array: np.ndarray) -> Rows:
+        width = len(self._columns)
+        if np.ma.is_masked(array):
+            array = np.array(array.tolist(), object)
+        array = np.asarray(array)
+        if array.ndim == 1:
+            array = array[:, None] if width == 1 else array[None]
+        if array.shape[1] != width:
+            raise DemurError(f"the array has {array.shape[1]} columns, and the model has {width}")
+        numbers = [c for c in self._columns if isinstance(c, NumberColumn)]
+        if array.dtype.kind not in "fiu" or len(numbers) < width:
+            return self.rows(array.tolist())
+        values = array.astype(np.float64)
+        for at, column in enumerate(numbers):
+            if column.blank_numbers:
+                values[:, at] = column.read_numbers(values[:, at])
+        return Rows(values)
 
     def rows_of_cells(self, cells: list[Any]) -> Rows:
         """The same for cells that are already one row after another."""
@@ -81,7 +99,7 @@ class InstanceReader:
         try:
             if kinds == {dict}:
                 return list(itertools.chain.from_iterable(map(self._by_name, instances)))
-            if kinds == {list} and set(map(len, instances)) == {len(self._names)}:
+            if kinds == {list} and set(map(len, instances)) == {len(self.names)}:
                 return list(itertools.chain.from_iterable(instances))
         except KeyError:
             pass
@@ -91,7 +109,7 @@ class InstanceReader:
                 cells += self._cells(instance)
             except DemurError as error:
                 problems[row] = Problem(None, str(error))
-                cells += [None] * len(self._names)
+                cells += [None] * len(self.names)
         return cells
 
     def _cells(self, instance: object) -> list[Any]:
@@ -109,17 +127,17 @@ class InstanceReader:
                 f"{quoted(instance)} is not an instance; send an object by column name, "
                 "or an array of values in the model's column order"
             )
-        if len(instance) != len(self._names):
+        if len(instance) != len(self.names):
             raise DemurError(
-                f"it has {len(instance)} values, and the model has {len(self._names)} columns: "
-                + ", ".join(self._names[:20])
+                f"it has {len(instance)} values, and the model has {len(self.names)} columns: "
+                + ", ".join(self.names[:20])
             )
         return list(instance)
 
     def _match(self, keys: tuple[str, ...]) -> list[str] | str:
         """The key for each column, or why there is none."""
         try:
-            return match_names(self._names, keys)
+            return match_names(self.names, keys)
         except DemurError as error:
             return str(error)
 
@@ -145,6 +163,11 @@ class InstanceReader:
 def as_matrix(values: list[float], width: int) -> Floats:
     # struct converts a list three times as fast as NumPy does.
     return np.frombuffer(struct.pack(f"{len(values)}d", *values)).reshape(-1, width)
+
+
+def sendable(text: str) -> str:
+    """A lone surrogate has no UTF-8 form."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _are_finite_numbers(cells: list[Any]) -> bool:

@@ -1,22 +1,39 @@
 """A model's plain tensor input: each instance is an array of one shape."""
 
+import functools
 import math
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import Field, PositiveInt
 
 from demur.errors import DemurError, quoted
-from demur.inputs.columns import Problem, Record, Rows
-from demur.inputs.encoding import Encoded
+from demur.inputs.base import (
+    GRAPH_INPUT,
+    Input,
+    Json,
+    RequestTensor,
+    array_schema,
+    named_tensors,
+    object_schema,
+)
+from demur.inputs.columns import Problem, Rows
+from demur.inputs.instances import KEY
+
+if TYPE_CHECKING:
+    from demur.io.sources import Listing
+    from demur.io.tables.options import ReadOptions
 
 
-class TensorInput(Record):
+class TensorInput(Input):
     kind: Literal["tensor"] = "tensor"
-    name: str = "inputs"
     shape: tuple[PositiveInt, ...] = Field(min_length=1)
     typical: tuple[float, ...] = Field(default=(0,), description="Repeated, it is the example.")
+
+    def graph_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {GRAPH_INPUT: self.shape}
 
     def instances(self, given: Any) -> Sequence[Any]:
         """What Python code passes: one instance, or many along a first axis."""
@@ -37,8 +54,10 @@ class TensorInput(Record):
             except DemurError:
                 for row, instance in enumerate(instances):
                     try:
-                        own = instance.get(self.name) if isinstance(instance, Mapping) else instance
-                        values[row] = self._numbers(own, self.shape)
+                        array = (
+                            instance.get(self.name) if isinstance(instance, Mapping) else instance
+                        )
+                        values[row] = self._numbers(array, self.shape)
                     except DemurError as error:
                         problems[row] = Problem(None, str(error))
         finite = np.isfinite(values).reshape(len(values), math.prod(self.shape)).all(axis=1)
@@ -48,13 +67,45 @@ class TensorInput(Record):
             values[row] = 0
         return Rows(values, problems)
 
-    def encode(self, rows: Rows) -> Encoded:
-        return Encoded(rows.values, None, rows.problems)
+    def tensor_metadata(self) -> list[tuple[str, str, list[int]]]:
+        return [(self.name, "FP32", [-1, *self.shape])]
 
-    def example(self) -> dict[str, Any]:
+    def tensor_instances(self, tensors: Mapping[str, RequestTensor], count: int) -> Any:
+        given = [tensor for name, tensor in tensors.items() if name != KEY]
+        (tensor,) = given if len(given) == 1 else named_tensors(tensors, [self.name])
+        if tensor.shape != [count, *self.shape]:
+            raise tensor.error(f"its shape is {tensor.shape}; send {[count, *self.shape]}")
+        cells = tensor.cells()
+        if isinstance(cells, list) and not {int, float, bool}.issuperset(map(type, cells)):
+            raise tensor.error("its data must all be numbers")
+        return np.reshape(cells, tensor.shape)
+
+    def listing(self, data: Any, options: "ReadOptions") -> "Listing | None":
+        from demur.io.sources import Listing
+
+        if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(".npy"):
+            try:
+                array = np.load(data, mmap_mode="r")
+            except (ValueError, EOFError) as error:
+                raise DemurError(f"{data} is not a whole .npy file of numbers") from error
+        elif isinstance(data, np.ndarray) or hasattr(data, "detach"):
+            array, data = np.asarray(self.instances(data)), "the data"
+        else:
+            return None
+        if array.shape[1:] != self.shape:
+            raise DemurError(
+                f"{data} holds {list(array.shape)}, and each row must be {self.words()}"
+            )
+        return Listing(os.fspath(data), {"row": np.arange(1, len(array) + 1)}, array)
+
+    def instance_schema(self) -> Json:
+        number: Json = {"type": "number"}
+        return object_schema({self.name: functools.reduce(array_schema, self.shape[::-1], number)})
+
+    def example_instance(self) -> Json:
         return {self.name: np.resize(self.typical, self.shape).tolist()}
 
-    def to_json(self, instance: Any) -> dict[str, Any]:
+    def to_json(self, instance: Any) -> Json:
         read = self.rows([instance])
         if read.problems:
             raise DemurError(str(read.problems[0]))

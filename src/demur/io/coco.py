@@ -15,7 +15,6 @@ from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.inputs.image import BOX_MARGIN, SMALLEST_BOX, Box
 from demur.io.files import listed_path
-from demur.outputs.layouts import Joints
 
 SOURCE = "demur_source"
 """A column or key. Where it is "review", the label is from a deferred case: a biased sample."""
@@ -156,7 +155,9 @@ def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> Peop
     )
 
 
-def as_coco(people: Sequence[dict[str, Any]], sites: Joints) -> dict[str, Any]:
+def as_coco(
+    people: Sequence[dict[str, Any]], names: Sequence[str], limbs: Sequence[tuple[int, int]]
+) -> dict[str, Any]:
     """Each person has an `image`, its `size`, a `box` or None, and `joints`, NaN if unknown."""
     images, annotations = [], []
     for number, person in enumerate(people, 1):
@@ -177,8 +178,8 @@ def as_coco(people: Sequence[dict[str, Any]], sites: Joints) -> dict[str, Any]:
             known = ~np.isnan(points).any(axis=1, keepdims=True)
             rest[key] = np.where(known, np.c_[points, 2 * known], 0).ravel().tolist()
         annotations.append({"id": number, "image_id": number, "category_id": 1, "bbox": box} | rest)
-    skeleton = [[one + 1, other + 1] for one, other in sites.skeleton]
-    category = {"id": 1, "name": "person", "keypoints": sites.names, "skeleton": skeleton}
+    skeleton = [[one + 1, other + 1] for one, other in limbs]
+    category = {"id": 1, "name": "person", "keypoints": names, "skeleton": skeleton}
     return {"images": images, "annotations": annotations, "categories": [category]}
 
 

@@ -1,5 +1,6 @@
 """An image file to the pixels that a model sees. Training and serving both come through here."""
 
+import base64
 import contextlib
 import io
 import math
@@ -57,7 +58,7 @@ class Photo:
     """An image whose header has been read and checked. Its pixels wait for `pixels`."""
 
     def __init__(self, source: Source) -> None:
-        self._own = not isinstance(source, Image.Image)
+        self._opened_here = not isinstance(source, Image.Image)
         with readable():
             self._image = source if isinstance(source, Image.Image) else _open(source)
             width, height = self._image.size
@@ -85,7 +86,7 @@ class Photo:
         needed = max(width / window.half_width, height / window.half_height)
         with readable():
             # JPEG can decode at a half to an eighth of its size. This keeps twice what is needed.
-            if self._own and needed <= 0.5:
+            if self._opened_here and needed <= 0.5:
                 stored_width = image.width
                 least = math.ceil(image.width * needed), math.ceil(image.height * needed)
                 if drafted := image.draft(None, least):
@@ -116,6 +117,11 @@ def readable() -> Iterator[None]:
         if isinstance(error, OSError) and error.filename:
             raise DemurError(f"cannot open {error.filename}: {error.strerror}") from None
         raise DemurError(f"the image is damaged or cut short ({error})") from None
+
+
+def data_uri(image: Image.Image) -> str:
+    image.save(file := io.BytesIO(), "JPEG", quality=92)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
 def _too_large(size: str) -> str:
@@ -156,7 +162,7 @@ def _resampled(
     height: int,
     width: int,
 ) -> Pixels:
-    """`size` is the image's own. `decoded` is the scale and the x and y that it starts at now."""
+    """`size` is the whole image's. `decoded` is the scale and the x and y that it starts at now."""
 
     def span(centre: float, half: float, extent: int, count: int) -> tuple[slice, float, float]:
         start, step = centre - half, 2 * half / count

@@ -9,7 +9,8 @@ import numpy as np
 from demur.io.files import PathLike
 from demur.loadtest.generator import Load
 from demur.text import pages
-from demur.text.summary import aligned, number
+from demur.text.numbers import number
+from demur.text.summary import aligned
 
 LIMITED = "the load generator was a bottleneck, so the server may be faster than this"
 

@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+from demur.client.client import Described
 from demur.client.transport import Connection, is_url, model_path
 from demur.errors import DemurError
 from demur.loadtest import workload
@@ -15,7 +16,7 @@ from demur.options import BenchOptions
 from demur.text.progress import progress_bar
 
 WARM_UP_SHARE = 0.1
-RATE_CONNECTIONS, FEW_IMAGES = 256, 4
+RATE_CONNECTIONS = 256
 
 
 def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
@@ -26,8 +27,8 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
     if urls and len(targets) > 1:
         raise DemurError("give model files, or one URL")
     with contextlib.ExitStack() as stack:
-        own_server = [*targets, "--device", options.device]
-        url = urls[0] if urls else stack.enter_context(local_server(own_server)).url
+        arguments = [*targets, "--device", options.device]
+        url = urls[0] if urls else stack.enter_context(local_server(arguments)).url
         service = stack.enter_context(contextlib.closing(Connection(url, retries=0)))
         manifests = [service.ask(model_path(name)) for name in service.model_names()]
         if not manifests or not all(isinstance(m, dict) and "example" in m for m in manifests):
@@ -37,15 +38,14 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
         for before, manifest in enumerate(manifests):
             path = f"{model_path(manifest['name'])}:predict"
             send = functools.partial(generate, service.base + path, service.headers)
+            model = Described.model_validate(manifest)
             instances = (
-                workload.from_table(manifest, options.data, options)
+                workload.from_table(model, options.data, options)
                 if options.data
-                else workload.made_up(manifest)
+                else model.input.load_test_instances()
             )
-            usual = max(batch_sizes) if manifest["input"] is None else FEW_IMAGES
-            sizes = asked_sizes or {
-                min(size, manifest["max_instances"], usual) for size in batch_sizes
-            }
+            most = min(model.max_instances, model.input.load_test_batch)
+            sizes = asked_sizes or {min(size, most) for size in batch_sizes}
             plan = list(itertools.product(sorted(sizes), concurrency))
             for done, (size, connections) in enumerate(plan, 1):
                 bodies = workload.bodies(instances, size)

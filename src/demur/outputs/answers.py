@@ -9,7 +9,7 @@ from demur.arrays import Codes, Flags
 from demur.manifest import Calibration, Policy, Target
 from demur.outputs.postprocess import Estimate, Outputs, Postprocessor
 from demur.policy import INVALID, NOVEL, UNCERTAIN, Decider
-from demur.predictions import NUMBERS, Predictions, uncertain_causes
+from demur.predictions import NUMBERS, Predictions
 
 # An input is named as a cause when its score is unusual, and this close to the row's highest.
 UNUSUAL, STANDS_OUT = 1.2, 0.8
@@ -22,24 +22,26 @@ class Answerer:
         calibration: Calibration,
         policy: Policy,
         columns: Sequence[str] = (),
-        judged: Sequence[str] = (),
+        novelty_names: Sequence[str] = (),
     ) -> None:
-        """`judged` names the column behind each of the graph's per-input novelty scores."""
+        """`novelty_names` names the column behind each of the graph's per-input novelty scores."""
         self.postprocessor = Postprocessor(targets, calibration)
         self.decider = Decider(policy)
         self._targets = [target.name for target in targets]
         self._target_shape = (len(targets),) if len(targets) > 1 else ()
-        self._columns, self._judged = columns, judged
+        self._columns, self._novelty_names = columns, novelty_names
         self._certified = policy.status == "certified"
 
-    def answer(self, outputs: Outputs) -> Predictions:
+    def decide(self, outputs: Outputs) -> tuple[Estimate, Codes, Flags, dict[int, str]]:
+        """The numbers and decisions behind an answer. Evaluation measures these."""
         estimate = self.postprocessor.estimate(outputs)
         codes, over = self.decider.decide(estimate)
-        details = void_invalid(outputs, estimate, codes)
+        return estimate, codes, over, _void_invalid(outputs, estimate, codes)
+
+    def answer(self, outputs: Outputs) -> Predictions:
+        estimate, codes, over, details = self.decide(outputs)
         causes = self._causes(outputs, estimate, codes, over) if np.count_nonzero(codes) else {}
-        shape: tuple[int, ...] = (len(codes), *self._target_shape)
-        if outputs.sites is not None:
-            shape = (len(codes), *outputs.sites.shape, *self._target_shape)
+        shape = (len(codes), *outputs.layout.shape, *self._target_shape)
         return Predictions(
             self._targets,
             estimate.prediction.reshape(shape),
@@ -54,19 +56,19 @@ class Answerer:
             causes,
             details,
             self._certified,
-            outputs.sites,
+            outputs.layout,
         )
 
     def _causes(
         self, outputs: Outputs, estimate: Estimate, codes: Codes, over: Flags
     ) -> dict[int, list[str]]:
-        causes = uncertain_causes(estimate, self._targets, over, codes == UNCERTAIN)
+        causes = outputs.layout.causes(estimate, self._targets, over, codes == UNCERTAIN)
         (novel,) = (codes == NOVEL).nonzero()
         if len(novel) and outputs.input_novelty is not None:
             scores = outputs.input_novelty[novel]
-            standing = scores >= np.maximum(STANDS_OUT * scores.max(axis=1, keepdims=True), UNUSUAL)
-            for row, flags in zip(novel.tolist(), standing.tolist(), strict=True):
-                if names := list(dict.fromkeys(itertools.compress(self._judged, flags))):
+            flagged = scores >= np.maximum(STANDS_OUT * scores.max(axis=1, keepdims=True), UNUSUAL)
+            for row, flags in zip(novel.tolist(), flagged.tolist(), strict=True):
+                if names := list(dict.fromkeys(itertools.compress(self._novelty_names, flags))):
                     causes[row] = names
         if len(novel) and outputs.novel_cells is not None:
             for row, flags in zip(novel.tolist(), outputs.novel_cells[novel].tolist(), strict=True):
@@ -78,15 +80,13 @@ class Answerer:
         return causes
 
 
-def void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[int, str]:
+def _void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[int, str]:
     """Leaves no number in a row that could not be read or computed, and returns why."""
     details = {row: str(problem) for row, problem in outputs.problems.items()}
     sums = estimate.prediction + estimate.uncertainty
-    finite = np.isfinite(
-        (sums if outputs.sites is None else sums.sum(1)) + outputs.novelty[:, None]
-    )
+    finite = np.isfinite(sums + outputs.layout.per_site(outputs.novelty[:, None]))
     if np.count_nonzero(finite) < finite.size:
-        failed = np.flatnonzero(~finite.all(axis=1)).tolist()
+        failed = np.flatnonzero(~finite.reshape(len(codes), -1).all(axis=1)).tolist()
         details = dict.fromkeys(failed, "the model's output is not finite") | details
     if details:
         rows = list(details)

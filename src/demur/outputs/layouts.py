@@ -1,24 +1,55 @@
-"""Joints and pixels: the places at which one instance has its targets.
+"""Where one instance has its targets: once, or at each of many sites, such as joints or pixels.
 
-Arrays are [rows, sites, targets] until an answer gives them their own shape.
+Arrays are [rows, *axes, targets] until an answer gives them the layout's `shape`.
 """
 
 import itertools
 import math
-from typing import Annotated, ClassVar, Literal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
-from pydantic import Field, PositiveInt
 
-from demur.arrays import Floats
-from demur.inputs.columns import Record
+from demur.arrays import Flags, Floats
+from demur.errors import DemurError, quoted, suggestion
+from demur.inputs.base import Json, Save
+from demur.inputs.columns import NumberColumn, Record
+from demur.io.files import PathLike
+from demur.io.tables.cells import fold
+
+if TYPE_CHECKING:
+    from demur.manifest import Tolerance
+
+# Calibration and the policy look at no more of an instance's sites than this.
+MOST_SAMPLED = 2_048
+# Postprocessing many maps at once would be bound by memory, and on one core.
+SITES_AT_ONCE = 30_000
+
+Causes = dict[int, list[str]]
 
 
-class BaseSites(Record):
-    MOST_JUDGED: ClassVar[int] = 2_048
+class ShownCase(NamedTuple):
+    answer: Mapping[str, Floats]
+    """Empty if the reviewer may not see it."""
+    targets: Sequence[str]
+    box: Sequence[float]
+    """The part of any picture that is shown."""
+    radius: float
+    """Of an ellipse, in standard deviations."""
+
+
+class Layout(Record):
+    """The defaults suit any layout that has many sites."""
+
+    labels_per_request: ClassVar[int] = 8
+    """The most that a client sends at once."""
+
+    kind: str
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the sites, in an answer."""
         raise NotImplementedError
 
     @property
@@ -26,59 +57,194 @@ class BaseSites(Record):
         return math.prod(self.shape)
 
     @property
-    def stride(self) -> int:
-        """Shares no factor with a row's length, so that the judged pixels form a lattice."""
-        least = math.ceil(self.count / self.MOST_JUDGED)
-        return next(s for s in itertools.count(least) if math.gcd(s, self.shape[-1]) == 1)
+    def axes(self) -> tuple[int, ...]:
+        """Of the sites, in the graph."""
+        return (self.count,) * bool(self.shape)
 
-    def judged(self, values: np.ndarray) -> np.ndarray:
+    @property
+    def rows_at_once(self) -> int:
+        return max(1, SITES_AT_ONCE // self.count)
+
+    @property
+    def stride(self) -> int:
+        """Shares no factor with a row's length, so that the sampled pixels form a lattice."""
+        least, length = math.ceil(self.count / MOST_SAMPLED), math.prod(self.shape[-1:])
+        return next(s for s in itertools.count(least) if math.gcd(s, length) == 1)
+
+    # Coordinates
+
+    def windows(self, of_inputs: Floats | None) -> Floats | None:
+        """The inputs' windows, if the targets are places in them."""
+        return None
+
+    def magnitude(self, values: Floats, windows: Floats | None) -> Floats:
+        """What a relative tolerance is a share of."""
+        return np.abs(values)
+
+    def covariance(self, variances: Floats) -> Floats | None:
+        """Of independent targets, if together they are a point, which has an ellipse."""
+        return None
+
+    # Reduction to a score
+
+    def per_site(self, by_row: np.ndarray) -> np.ndarray:
+        """Makes an array of [rows, ...] broadcast over the sites."""
+        return by_row[:, None]
+
+    def subsample(self, values: np.ndarray) -> np.ndarray:
         """The sites that calibration and the policy look at: all, unless there are thousands."""
         return values[:, :: self.stride] if values.shape[1] == self.count else values
 
     def size(self, values: Floats) -> Floats:
-        """[rows, sites, 1]: the size of each site's error or spread."""
+        """The size of each site's error or spread."""
         return values
 
-    def causes(self, uncertainty: Floats) -> list[str]:
-        """Which of one instance's sites stand out."""
-        return []
+    def mean(self, values: np.ndarray) -> Floats:
+        """Over the sites."""
+        return np.asarray(values.mean(axis=1))
+
+    def score(self, spreads: Floats) -> Floats:
+        """[rows, scores]: what a threshold applies to."""
+        return self.mean(self.size(self.subsample(spreads)))
+
+    def causes(self, spreads: Any, targets: Sequence[str], over: Flags, rows: Flags) -> Causes:
+        """What is too uncertain in each flagged row of an estimate or a result."""
+        return {}
+
+    def check_tolerances(self, tolerances: Sequence["Tolerance"]) -> None:
+        """Raises for any that the score cannot express."""
+
+    # Describing it
+
+    def column_prefixes(self) -> dict[str, tuple[slice | int, ...]]:
+        """For each group of a scored file's columns, its part of an answer's arrays."""
+        return {"": (slice(None),)}
+
+    def words(self) -> str:
+        """They follow the targets' names."""
+        return ""
+
+    def tolerance_words(self, tolerances: Sequence["Tolerance"], targets: Sequence[str]) -> str:
+        return " or ".join(f"{t} in {name}" for name, t in zip(targets, tolerances, strict=True))
+
+    def interface(self) -> object:
+        """What callers rely on. A served model is replaced only by one that has the same."""
+        return self.kind
+
+    def describe(self) -> Json:
+        """Its keys in `inspect --json` and in the service's description of a model."""
+        return {"sites": self.model_dump(mode="json") if self.shape else None}
+
+    # Reviews
+
+    def review_view(self, case: ShownCase) -> Json:
+        """Values for the review page's template."""
+        raise NotImplementedError
+
+    def read_form(self, form: Mapping[str, str], targets: Sequence[NumberColumn]) -> Any:
+        """What a reviewer typed, as `read_label` takes it, or None."""
+        values = np.empty((self.count, len(targets)))
+        for site, at in np.ndindex(values.shape):
+            cell = form.get(f"value-{site}-{at}", "").strip()
+            values[site, at] = targets[at].read(cell)
+            if cell and math.isnan(values[site, at]):
+                raise DemurError(f"{quoted(cell)} is not a number")
+        return None if np.isnan(values).all() else values.reshape(*self.axes, -1).tolist()
+
+    def read_label(self, value: Any, targets: Sequence[NumberColumn], complete: bool) -> Floats:
+        """[count, targets], with NaN for what was left out. A `complete` one has every target."""
+        shape = (*self.shape, *[len(targets)] * (len(targets) > 1))
+        try:
+            label = np.array(value, float)
+        except (ValueError, TypeError, OverflowError):
+            label = np.zeros(0)
+        if label.shape != shape:
+            raise DemurError(f"value must be {list(shape)} numbers, with null for any not known")
+        return label.reshape(self.count, -1)
+
+    def export(self, label: Floats, targets: Sequence[str], save: Save) -> Json:
+        """A label's cells, in a table that training reads."""
+        by_target = zip(targets, label.reshape(*self.axes, -1).T, strict=True)
+        return {name: None if np.isnan(v).all() else v.tolist() for name, v in by_target}
+
+    def export_writer(self, out: PathLike) -> Callable[[list[Json]], None]:
+        """Checks the file's name at once, and writes the exported cases later."""
+        import polars as pl
+
+        from demur.io.tables.writing import format_of, open_writer
+
+        form = format_of(out, None)
+
+        def write_table(records: list[Json]) -> None:
+            with open_writer(out, form) as write:
+                write(pl.DataFrame(records, infer_schema_length=None), ())
+
+        return write_table
 
 
-class Joints(BaseSites):
-    """The targets are the axes: x to the right, y down, and any z away from the camera."""
+class Numbers(Layout):
+    """One value of each target. The arrays have no axis of sites, so most steps do nothing."""
 
-    kind: Literal["joints"] = "joints"
-    names: tuple[str, ...] = Field(min_length=1)
-    skeleton: tuple[tuple[int, int], ...] = Field(default=(), description="Limbs, from 0.")
-    in_pixels: bool = Field(default=False, description="Of the image that was sent.")
+    labels_per_request: ClassVar[int] = 1_000
+    shape: ClassVar[tuple[int, ...]] = ()
+    rows_at_once: ClassVar[int] = sys.maxsize
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self.names),)
+    kind: Literal["numbers"] = "numbers"
 
-    def size(self, values: Floats) -> Floats:
-        return np.asarray(np.linalg.norm(values, axis=-1, keepdims=True))
+    def per_site(self, by_row: np.ndarray) -> np.ndarray:
+        return by_row
 
-    def causes(self, uncertainty: Floats) -> list[str]:
-        sizes = self.size(uncertainty)[:, 0]
-        standing = sizes >= max(0.6 * sizes.max(), 1.3 * np.median(sizes))
-        return list(itertools.compress(self.names, standing))
+    def subsample(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def mean(self, values: np.ndarray) -> Floats:
+        return values
+
+    def score(self, spreads: Floats) -> Floats:
+        return spreads
+
+    def causes(self, spreads: Any, targets: Sequence[str], over: Flags, rows: Flags) -> Causes:
+        if len(targets) == 1:
+            return {}
+        return {
+            row: list(itertools.compress(targets, flags))
+            for row, flags in zip(np.flatnonzero(rows).tolist(), over[rows].tolist(), strict=True)
+        }
+
+    def review_view(self, case: ShownCase) -> Json:
+        shown = [{"name": n} | _interval(case.answer, at) for at, n in enumerate(case.targets)]
+        return {"targets": shown}
+
+    def read_label(self, value: Any, targets: Sequence[NumberColumn], complete: bool) -> Floats:
+        names, cells = [t.name for t in targets], value if isinstance(value, list) else [value]
+        if isinstance(value, Mapping):
+            cells = per_target(value, names, "value")
+        if len(cells) != len(targets):
+            raise DemurError(f"value must have one number for each of {', '.join(names)}")
+        label = np.array([[t.read(cell) for t, cell in zip(targets, cells, strict=True)]])
+        if complete and 0 < np.isnan(label).sum() < len(targets):
+            raise DemurError(f"this case needs a value for each of {', '.join(names)}")
+        return label
 
 
-class Pixels(BaseSites):
-    """A map of one target, over the whole image."""
-
-    kind: Literal["pixels"] = "pixels"
-    height: PositiveInt
-    width: PositiveInt
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.height, self.width
-
-
-Sites = Annotated[Joints | Pixels, Field(discriminator="kind")]
+def per_target(value: Any, targets: Sequence[str], option: str) -> list[Any]:
+    """One value for all targets, or a mapping by name, as a list with None for the unnamed."""
+    if not isinstance(value, Mapping):
+        return [value] * len(targets)
+    value = {str(name): amount for name, amount in value.items()}
+    by_fold = {fold(name): amount for name, amount in value.items()}
+    for name in value:
+        if fold(name) not in map(fold, targets):
+            raise DemurError(f"{option}: {quoted(name)} is no target; {suggestion(name, targets)}")
+    return [by_fold.get(fold(target)) for target in targets]
 
 
-def in_pixels(sites: Sites | None) -> bool:
-    return isinstance(sites, Joints) and sites.in_pixels
+def _interval(answer: Mapping[str, Floats], at: int) -> Json:
+    if not answer:
+        return {}
+    values = {name: answer[name][0, at] for name in ("lower", "prediction", "upper")}
+    lower, prediction, upper = values.values()
+    # Enough digits to tell the three apart, whatever their offset.
+    digits = max(0, 2 - math.floor(math.log10(upper - lower))) if upper > lower else 2
+    share = (prediction - lower) / (upper - lower) if upper > lower else 0.5
+    return {"share": share} | {name: f"{value:,.{digits}f}" for name, value in values.items()}

@@ -9,11 +9,12 @@ import numpy as np
 from demur.arrays import Flags, Floats, Indices, Singles
 from demur.inputs.columns import Problem
 from demur.manifest import Calibration, Target
-from demur.outputs.layouts import Sites
+from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
 
 _BY_SITE = ("location", "aleatoric", "epistemic")
 _BY_ROW = ("novelty", "input_novelty", "novel_cells", "windows")
+_NUMBERS = Numbers()
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ class Outputs:
     input_novelty: Singles | None = None
     novel_cells: Flags | None = None
     problems: dict[int, Problem] = field(default_factory=dict)
-    sites: Sites | None = None
+    layout: Layout = _NUMBERS
     windows: Floats | None = None
     """Where the targets are places in an image: the part of it that each row's -1 to 1 spans."""
 
@@ -42,9 +43,8 @@ class Outputs:
         problems = {new: self.problems[old] for new, old in enumerate(rows) if old in self.problems}
         return replace(self._each(_BY_SITE + _BY_ROW, lambda a: a[rows]), problems=problems)
 
-    def at_judged_sites(self) -> Self:
-        sites = self.sites
-        return self if sites is None else self._each(_BY_SITE, lambda a: sites.judged(a).copy())
+    def subsampled(self) -> Self:
+        return self._each(_BY_SITE, lambda a: self.layout.subsample(a).copy())
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -95,7 +95,7 @@ class Estimate:
     novelty: Floats
     aleatoric_covariance: Floats | None
     epistemic_covariance: Floats | None
-    sites: Sites | None
+    layout: Layout
     windows: Floats | None
 
 
@@ -112,7 +112,7 @@ class Postprocessor:
         epistemic = outputs.deviation(outputs.epistemic, self._epistemic_scale)
         parts = [part for part in (aleatoric, epistemic) if part is not None]
         total = np.hypot(*parts) if len(parts) == 2 else parts[0]
-        offsets = self._offsets if outputs.sites is None else self._offsets[:, None]
+        offsets = outputs.layout.per_site(self._offsets)
         bounds = self.units.restore(outputs.location + offsets * total, outputs.windows)
         slope = self.units.slope(bounds[0], outputs.windows)
         novelty = self._ranks.searchsorted(outputs.novelty) / len(self._ranks)
@@ -129,6 +129,6 @@ class Postprocessor:
             novelty,
             outputs.covariance(outputs.aleatoric, self._aleatoric_scale * slope),
             outputs.covariance(outputs.epistemic, self._epistemic_scale * slope),
-            outputs.sites,
+            outputs.layout,
             outputs.windows,
         )

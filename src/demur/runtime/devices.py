@@ -45,7 +45,8 @@ def cuda_session(graph: bytes, cpu: Session) -> Session:
         # Without the CUDA libraries, ONNX Runtime moves to the CPU and raises nothing.
         if session.get_providers()[0] != CUDA:
             raise DemurError('its libraries did not load; in a clone, run: pip install ".[gpu]"')
-        feed = {cpu.get_inputs()[0].name: (inputs := probe_inputs(cpu))}
+        feed = probe_inputs(cpu)
+        inputs = max(feed.values(), key=np.ndim)
         names = [output.name for output in cpu.get_outputs()]
         check_parity(inputs, names, cpu.run(names, feed), session.run(names, feed), "the CPU's")
     except Exception as error:
@@ -53,11 +54,17 @@ def cuda_session(graph: bytes, cpu: Session) -> Session:
     return session
 
 
-def probe_inputs(session: Session, rows: int | None = None) -> np.ndarray:
-    declared, rng = session.get_inputs()[0], np.random.default_rng(0)
-    if "uint8" in declared.type:
-        return rng.integers(0, 256, (rows or 2, *declared.shape[1:]), np.uint8)
-    return rng.uniform(-1, 1, (rows or 33, *declared.shape[1:])).astype(np.float32)
+def probe_inputs(session: Session, rows: int | None = None) -> dict[str, np.ndarray]:
+    declared, rng = session.get_inputs(), np.random.default_rng(0)
+    rows = rows or (2 if any("uint8" in tensor.type for tensor in declared) else 33)
+
+    def values(tensor: Any) -> np.ndarray:
+        shape = rows, *tensor.shape[1:]
+        if "uint8" in tensor.type:
+            return rng.integers(0, 256, shape, np.uint8)
+        return rng.uniform(-1, 1, shape).astype(np.float32)
+
+    return {tensor.name: values(tensor) for tensor in declared}
 
 
 def check_parity(

@@ -8,12 +8,12 @@ import numpy as np
 
 from demur.arrays import Singles
 from demur.errors import DemurError, quoted
-from demur.manifest import METADATA_KEY, Manifest
+from demur.inputs.base import Tensors
+from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest
 from demur.options import Device
 from demur.runtime import devices
 from demur.runtime.environment import cpu_limit
 from demur.runtime.threads import in_parallel
-from demur.seal import BLANK, SEAL_KEY
 
 SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
 
@@ -34,8 +34,7 @@ class Runner:
         self.device = "cpu"
         self.why_not_cuda: str | None = None
         self.content = graph
-        self._input = self._session.get_inputs()[0].name
-        self.input_shape = tuple(self._session.get_inputs()[0].shape[1:])
+        self.input_shapes = {i.name: tuple(i.shape[1:]) for i in self._session.get_inputs()}
         self._batch_axes = {
             output.name: [isinstance(size, int) for size in output.shape].index(False)
             for output in self._session.get_outputs()
@@ -59,33 +58,38 @@ class Runner:
     def slice_rows(self) -> int:
         return max(1, SLICE_BYTES[self.device] // self.manifest.bytes_per_instance)
 
-    def probe(self, rows: int) -> np.ndarray:
+    def probe(self, rows: int) -> Tensors:
         """Random inputs that the graph takes."""
         return devices.probe_inputs(self._session, rows)
 
-    def run(self, inputs: np.ndarray, names: Sequence[str]) -> list[Singles]:
-        rows, step = len(inputs), self.slice_rows
+    def run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
+        rows, step = len(next(iter(inputs.values()))), self.slice_rows
         if not rows:
             filler = self._run(self.probe(1), names)
             return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
         if rows <= step:
             return self._run(inputs, names)
 
-        def run_part(part: np.ndarray) -> list[list[Singles]]:
-            even = math.ceil(len(part) / math.ceil(len(part) / step))
-            return [self._run(part[at : at + even], names) for at in range(0, len(part), even)]
+        def run_part(part: range) -> list[list[Singles]]:
+            slices = _split(part, math.ceil(len(part) / step))
+            feeds = ({name: a[s.start : s.stop] for name, a in inputs.items()} for s in slices)
+            return [self._run(feed, names) for feed in feeds]
 
         threads = min(cpu_limit(), math.ceil(rows / step))
         if threads > 1 and self.device == "cpu":
-            parts = in_parallel(run_part, np.array_split(inputs, threads))
+            parts = in_parallel(run_part, _split(range(rows), threads))
             slices = [outputs for part in parts for outputs in part]
         else:
-            slices = run_part(inputs)
+            slices = run_part(range(rows))
         return [
             np.concatenate(pieces, axis=self._batch_axes[name])
             for name, pieces in zip(names, zip(*slices, strict=True), strict=True)
         ]
 
-    def _run(self, inputs: np.ndarray, names: Sequence[str]) -> list[Singles]:
-        outputs: list[Singles] = self._session.run(names, {self._input: inputs})
+    def _run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
+        outputs: list[Singles] = self._session.run(names, inputs)
         return outputs
+
+
+def _split(rows: range, parts: int) -> list[range]:
+    return [rows[len(rows) * at // parts : len(rows) * (at + 1) // parts] for at in range(parts)]

@@ -7,6 +7,7 @@ import jinja2
 
 from demur.io.files import PathLike, atomic_write
 from demur.text import summary
+from demur.text.numbers import number
 
 
 def render(package: str, template: str, **values: Any) -> bytes:
@@ -28,7 +29,7 @@ def _environment(package: str) -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    words = {"number": summary.number, "percent": summary.percent, "duration": summary.duration}
+    words = {"number": number, "percent": summary.percent, "duration": summary.duration}
     environment.filters.update(words)
     environment.globals.update(words)
     return environment

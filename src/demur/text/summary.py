@@ -2,21 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
-from demur.io.tables.cells import date_text
-from demur.manifest import Input, Manifest
+from demur.manifest import Manifest
 from demur.methods import METHODS
-from demur.outputs.layouts import Joints, Pixels
+from demur.text.numbers import number
 
 # An error this close to a constant's is no gain worth having.
 NO_BETTER = 0.97
 NO_BETTER_WORDS = "This model does not beat a constant: the inputs tell it little or nothing."
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if 1_000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def percent(share: float | None) -> str:
@@ -38,25 +30,6 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def column_lines(columns: Sequence[Column]) -> list[str]:
-    width = min(32, max(len(column.name) for column in columns))
-    return [
-        f"  {column.name:{width}}  {column_words(column)}"
-        + (", sometimes missing" if column.optional else "")
-        for column in columns
-    ]
-
-
-def input_line(own: Input) -> str:
-    return f"  {own.name}  {own.words()}"
-
-
-def input_lines(manifest: Manifest) -> list[str]:
-    return (
-        column_lines(manifest.columns) if manifest.input is None else [input_line(manifest.input)]
-    )
-
-
 def method_line(manifest: Manifest) -> str:
     passes = (
         f"{manifest.members} dropout masks" if manifest.sampling == "mc_dropout" else "one pass"
@@ -66,11 +39,7 @@ def method_line(manifest: Manifest) -> str:
         for t in manifest.targets
     ]
     how = METHODS[manifest.method].summary if manifest.method in METHODS else "unknown method"
-    what, sites = ", ".join(targets), manifest.sites
-    if isinstance(sites, Joints):
-        what += f" of {sites.count} joints" + ", in pixels," * sites.in_pixels
-    elif isinstance(sites, Pixels):
-        what += f" on a map of {sites.width} x {sites.height}"
+    what = ", ".join(targets) + manifest.layout.words()
     return f"Predicts {what} with {manifest.method}: {how}, {passes}."
 
 
@@ -93,13 +62,7 @@ def policy_line(manifest: Manifest) -> str:
             if limit is not None
         ]
         return f"{novel} when {' or '.join(limits)}."
-    tolerances = zip(names, policy.tolerance or [], strict=True)
-    misses = " or ".join(f"{tolerance} in {name}" for name, tolerance in tolerances)
-    if isinstance(manifest.sites, Joints) and policy.tolerance:
-        of_box = " of the person's box" * policy.tolerance[0].relative
-        misses = f"{policy.tolerance[0]}{of_box}, on average over the joints"
-    elif manifest.sites is not None:
-        misses += ", on average over the pixels"
+    misses = manifest.layout.tolerance_words(policy.tolerance or [], names)
     promise = f"at most {percent(policy.risk)} of the accepted answers"
     if policy.status == "backtest":
         return (
@@ -130,7 +93,7 @@ def score_lines(name: str, scores: Mapping[str, float | None], level: float) -> 
 
 def beats_a_constant(scores: Mapping[str, float | None]) -> bool:
     pairs = [(scores[name], scores[f"{name}_of_constant"]) for name in ("rmse", "mae")]
-    return any(own is None or not best or own < NO_BETTER * best for own, best in pairs)
+    return any(error is None or not best or error < NO_BETTER * best for error, best in pairs)
 
 
 def joints_line(scores: Mapping[str, float | None]) -> str:
@@ -147,20 +110,3 @@ def held_out_lines(manifest: Manifest) -> list[str]:
     for name, scores in held.targets.items():
         lines += score_lines(name, scores, calibration.level)
     return lines
-
-
-def column_words(column: Column) -> str:
-    if isinstance(column, NumberColumn):
-        if column.low == column.high:
-            return f"number, always {number(column.low)}"
-        return f"number from {number(column.low)} to {number(column.high)}"
-    if isinstance(column, CategoryColumn):
-        more = f" and {len(column.levels) - 5:,} more" if len(column.levels) > 5 else ""
-        return (
-            f"category: {', '.join(column.levels[:5])}{more}" + ", rare ones pooled" * column.pooled
-        )
-    if isinstance(column, DateColumn):
-        used = ", ".join(("trend", *column.cycles))
-        order = f", read as {column.order}" if column.order else ""
-        return f"date from {date_text(column.low)} to {date_text(column.high)}{order} ({used})"
-    return "time of day"

@@ -25,7 +25,7 @@ def changed(pictures, tmp_path, change, name="new-people.json"):
 
 def test_joints_are_found_and_their_ellipses_hold(pose, pictures):
     found = demur.evaluate(pose, pictures / "new-people.json")
-    assert list(pose.manifest.sites.names) == JOINTS == list(found["joints"])
+    assert list(pose.manifest.layout.names) == JOINTS == list(found["joints"])
     assert found["pck"] > 0.9 and found["mpjpe"] < 3
     assert 0.84 < found["ellipse_coverage"] < 0.96
     assert all(part["after"] < 0.06 for part in found["calibration_by_part"].values())

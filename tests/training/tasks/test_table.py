@@ -171,7 +171,7 @@ def test_tomorrow_is_ordinary_and_the_far_future_is_novel():
         return pl.DataFrame({"when": when, "x": rng.normal(size=rows), "y": rng.normal(y, 0.1)})
 
     model = train(demand(datetime.datetime(2023, 1, 1), 24 * 730, 0), epochs=40)
-    assert model.manifest.columns[0].cycles == ("hour", "weekday", "season")
+    assert model.manifest.input.columns[0].cycles == ("hour", "weekday", "season")
     soon = demur.evaluate(model, demand(datetime.datetime(2025, 1, 1), 24 * 60, 1))
     assert soon["rmse"] < 0.16
     assert soon["deferred_by_reason"]["novel"] < 0.05

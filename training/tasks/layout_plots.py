@@ -1,5 +1,6 @@
 """The report's pictures of joints and maps. Like the other plots, they hold no user's text."""
 
+from functools import singledispatch
 from typing import Any
 
 import numpy as np
@@ -13,47 +14,74 @@ from scipy import stats
 from demur.arrays import Floats, Indices
 from demur.inputs.image import ImageInput
 from demur.model import Model
-from demur.outputs.ellipses import axes_of
-from demur.outputs.layouts import Joints
+from demur.outputs.joints import Joints, axes_of
+from demur.outputs.layouts import Layout
+from demur.outputs.maps import Map
 from demur.outputs.units import Units
-from demur.training.evaluation import layout_metrics, metrics
-from demur.training.evaluation.plots import BLUE, GREY, ORANGE, Plot, as_uri
+from demur.training.evaluation import metrics, text
+from demur.training.evaluation.plots import BLUE, GREY, ORANGE, as_uri, chart, chart_uri
+from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 
 PART_COLOURS = {"aleatoric": ORANGE, "epistemic": "#17b3a3", "uncertainty": BLUE}
 SHOWN = 4
+Section = dict[str, Any]
 
 
-def pictures(model: Model, data: Task, judged: pl.DataFrame) -> str:
-    """Of instances from the most certain to the least."""
-    ordered = judged.unique("row").sort("score", "row")["row"].to_numpy()
-    rows = ordered[(np.linspace(0.05, 0.97, SHOWN) * len(ordered)).astype(int)]
-    draw = _ellipses if isinstance(model.manifest.sites, Joints) else _maps
-    return as_uri(draw(model, data, rows))
+@singledispatch
+def report_section(
+    layout: Layout, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
+) -> Section:
+    return {}
 
 
-def part_calibration(judged: pl.DataFrame, parts: list[str]) -> str:
-    lines = pl.concat(metrics.by_target(judged).values())
-    with (plot := Plot()).drawing("Interval claimed", "Share of true values inside") as axes:
-        axes.plot([0, 1], [0, 1], ":", color=GREY)
-        for part in parts:
-            before, after = map(metrics.observed, layout_metrics.part_levels(lines, part))
-            axes.plot(metrics.LEVELS, before, "--", color=PART_COLOURS[part], label=f"{part}, raw")
-            axes.plot(
-                metrics.LEVELS, after, color=PART_COLOURS[part], label=f"{part}, recalibrated"
-            )
-    return plot.uri
+@report_section.register
+def _joint_section(
+    layout: Joints, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
+) -> Section:
+    return _parts(model, compared, figures) | {
+        "pictures": as_uri(_ellipses(layout, model, data, _shown_rows(compared))),
+        "joint_table": text.joint_table(figures),
+    }
 
 
-def pixel_cut_off(curve: list[dict[str, Any]]) -> str:
-    with (plot := Plot()).drawing("Share of pixels removed", "RMSE of the rest") as axes:
-        for name, colour in PART_COLOURS.items():
-            if name in curve[0]:
-                shares, errors = ([point[key] for point in curve] for key in ("removed", name))
-                axes.plot(shares, errors, color=colour, label=name.replace("uncertainty", "total"))
-        axes.set_ylim(bottom=0)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-    return plot.uri
+@report_section.register
+def _map_section(
+    layout: Map, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
+) -> Section:
+    return _parts(model, compared, figures) | {
+        "pictures": as_uri(_maps(model, data, _shown_rows(compared))),
+        "pixel_plot": _pixel_cut_off(figures["pixel_cut_off"]),
+    }
+
+
+def _shown_rows(compared: pl.DataFrame) -> Indices:
+    """From the most certain to the least."""
+    ordered = compared.unique("row").sort("score", "row")["row"].to_numpy()
+    return np.asarray(ordered[(np.linspace(0.05, 0.97, SHOWN) * len(ordered)).astype(int)])
+
+
+def _parts(model: Model, compared: pl.DataFrame, figures: text.Figures) -> Section:
+    lines = pl.concat(metrics.by_target(compared).values())
+    axes = chart("Interval claimed", "Share of true values inside")
+    axes.plot([0, 1], [0, 1], ":", color=GREY)
+    for part in model.graph.parts:
+        before, after = map(metrics.observed, layout_metrics.part_levels(lines, part))
+        axes.plot(metrics.LEVELS, before, "--", color=PART_COLOURS[part], label=f"{part}, raw")
+        axes.plot(metrics.LEVELS, after, color=PART_COLOURS[part], label=f"{part}, recalibrated")
+    shared = {"part_table": text.part_table(figures), "part_plot": chart_uri(axes)}
+    return shared | {"joint_table": None, "pixel_plot": None}
+
+
+def _pixel_cut_off(curve: list[dict[str, Any]]) -> str:
+    axes = chart("Share of pixels removed", "RMSE of the rest")
+    for name, colour in PART_COLOURS.items():
+        if name in curve[0]:
+            shares, errors = ([point[key] for point in curve] for key in ("removed", name))
+            axes.plot(shares, errors, color=colour, label=name.replace("uncertainty", "total"))
+    axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    return chart_uri(axes)
 
 
 def _grid(titles: list[str], columns: int, aspect: float) -> tuple[Figure, Any]:
@@ -66,9 +94,9 @@ def _grid(titles: list[str], columns: int, aspect: float) -> tuple[Figure, Any]:
     return figure, grid
 
 
-def _ellipses(model: Model, data: Task, rows: Indices) -> Figure:
+def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure:
     """Fig. S3 of the pose paper. Joints in 3D are seen from the camera."""
-    (read, truth), calibration, sites = data.read(rows), model.calibration, model.manifest.sites
+    (read, truth), calibration = data.read(rows), model.calibration
     outputs, result = model.graph.outputs(read), model.answer(read)
     slope = Units(model.manifest.targets).slope(truth, outputs.windows)
     radius = np.sqrt(stats.chi2.ppf(calibration.level, 2))
@@ -88,7 +116,7 @@ def _ellipses(model: Model, data: Task, rows: Indices) -> Figure:
                 axes.set_aspect("equal", "datalim")
                 axes.invert_yaxis()
             places, colour = result.prediction[at, :, :2], PART_COLOURS[part]
-            for limb in getattr(sites, "skeleton", ()):
+            for limb in layout.skeleton:
                 axes.plot(*places[list(limb)].T, color=BLUE, linewidth=1)
             _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.18)
             served = calibration.ellipse_quantile or radius
@@ -119,9 +147,9 @@ def _maps(model: Model, data: Task, rows: Indices) -> Figure:
     for line, (name, values) in zip(grid, maps.items(), strict=True):
         is_value = name in ("truth", "prediction")
         low, high = np.nanquantile(truth if is_value else values, [0.01, 0.99])
-        for axes, own in zip(line, values, strict=True):
+        for axes, picture in zip(line, values, strict=True):
             shown = axes.imshow(
-                own, "viridis" if is_value else "magma", vmin=low * is_value, vmax=high
+                picture, "viridis" if is_value else "magma", vmin=low * is_value, vmax=high
             )
         if name != "image":
             figure.colorbar(shown, ax=line, pad=0.01)

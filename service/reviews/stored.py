@@ -1,6 +1,5 @@
 """An instance as its caller sent it, in the form that the review queue keeps."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Mapping
@@ -9,14 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from demur.errors import DemurError
-from demur.inputs.image import BOX_NAMES, ImageInput, file_and_box
+from demur.inputs.base import Input
 from demur.inputs.instances import KEY
 
 LONGEST_KEY = 200
 
 
-class Sent(msgspec.Struct, gc=False):
+class StoredInstance(msgspec.Struct, gc=False):
     instance: str
     """JSON, without the image."""
     key: str | None = None
@@ -34,20 +32,10 @@ def key_text(key: object) -> str | None:
     return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
-def as_sent(instance: Any, has_image: bool = False, key: object = None) -> Sent:
-    image, fields = None, instance if isinstance(instance, Mapping) else {}
-    key = fields.get(KEY, key)
-    if has_image:
-        images = (ImageInput.name, "b64")
-        kept = {
-            name: value for name, value in fields.items() if name.casefold().strip() not in images
-        }
-        with contextlib.suppress(DemurError):
-            image, box = file_and_box(instance)
-            kept = {n: v for n, v in kept.items() if n.casefold().strip() not in BOX_NAMES}
-            kept |= {"box": box} if box else {}
-        instance = kept
-    return Sent(json.dumps(instance, default=_plain), key_text(key), image)
+def to_stored(model_input: Input, instance: Any, key: object = None) -> StoredInstance:
+    key = instance.get(KEY, key) if isinstance(instance, Mapping) else key
+    stored, file = model_input.to_store(instance)
+    return StoredInstance(json.dumps(stored, default=_plain), key_text(key), file)
 
 
 def _plain(value: np.ndarray | np.generic) -> Any:

@@ -1,0 +1,69 @@
+"""The layout of a map: one target at each pixel."""
+
+import io
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from PIL import Image, ImageOps
+from pydantic import Field, PositiveInt
+
+from demur.arrays import Floats
+from demur.inputs.base import Json, Save
+from demur.inputs.columns import NumberColumn
+from demur.inputs.image import from_base64
+from demur.io.depth import at_size, read_map
+from demur.io.images import data_uri
+from demur.outputs.layouts import Layout, ShownCase
+
+if TYPE_CHECKING:
+    from demur.manifest import Tolerance
+
+TITLES = {"prediction": "Prediction", "aleatoric": "Noise", "epistemic": "The model's own doubt"}
+
+
+class Map(Layout):
+    kind: Literal["pixels"] = "pixels"
+    height: PositiveInt
+    width: PositiveInt
+    depth: bool = Field(default=False, description="Labels are depth files, where 0 is no reading.")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.height, self.width
+
+    def words(self) -> str:
+        return f" on a map of {self.width} x {self.height}"
+
+    def tolerance_words(self, tolerances: Sequence["Tolerance"], targets: Sequence[str]) -> str:
+        return super().tolerance_words(tolerances, targets) + ", on average over the pixels"
+
+    def review_view(self, case: ShownCase) -> Json:
+        maps = {TITLES[n]: case.answer[n].reshape(self.shape) for n in TITLES if n in case.answer}
+        return {"maps": [{"title": title} | _coloured(values) for title, values in maps.items()]}
+
+    def read_form(self, form: Mapping[str, str], targets: Sequence[NumberColumn]) -> Any:
+        return {"b64": form["map"]} if form.get("map") else None
+
+    def read_label(self, value: Any, targets: Sequence[NumberColumn], complete: bool) -> Floats:
+        if isinstance(value, Mapping):
+            stored = read_map(from_base64(str(value.get("b64", ""))))
+        else:
+            stored = super().read_label(value, targets, complete)
+            if not self.depth:
+                return stored
+            stored = stored.reshape(self.shape)
+        return at_size(stored, self.shape, targets[0]).reshape(-1, 1)
+
+    def export(self, label: Floats, targets: Sequence[str], save: Save) -> Json:
+        if not self.depth:
+            return super().export(label, targets, save)
+        np.save(file := io.BytesIO(), label.astype(np.float32))
+        return {targets[0]: save("npy", file.getvalue())}
+
+
+def _coloured(values: Floats) -> Json:
+    low, high = np.quantile(values, [0.01, 0.99])
+    grey = (255 * np.clip((values - low) / (high - low or 1), 0, 1)).astype(np.uint8)
+    picture = ImageOps.colorize(Image.fromarray(grey), "#2a1458", "#fde725", "#21918c")
+    return {"uri": data_uri(picture), "low": low, "high": high}
