@@ -65,7 +65,7 @@ def wrap(options: WrapOptions) -> Model:
 
 
 def _train(
-    data: Any, out: PathLike | None, own: UserModule | None, options: TrainingOptions
+    data: Any, out: PathLike | None, module: UserModule | None, options: TrainingOptions
 ) -> Model:
     asked, policy, quiet = options, options, options.quiet
     fitting, reading = options.only(FitOptions), options.only(ReadOptions)
@@ -73,7 +73,7 @@ def _train(
     if out is not None and first:
         check_destination(out, data, *asked.more)
     quiet = quiet or not first
-    task = open_for_training(data, own, asked, fitting, reading, lambda t: notice(t, quiet))
+    task = open_for_training(data, module, asked, fitting, reading, lambda t: notice(t, quiet))
     names = task.target_names
     if fitting.multivariate and len(names) < 2:
         raise DemurError("--multivariate needs two or more targets")

@@ -66,7 +66,7 @@ class Model:
         self.calibration, self.policy = calibration, policy
         self.columns = self.graph.input.column_names()
         self.targets = [target.name for target in self.manifest.targets]
-        names = self.columns, self.graph.input.novelty_names()
+        names = self.graph.input.cause_names()
         self._answerer = Answerer(self.manifest.targets, calibration, policy, *names)
         self._rows_at_once = self.graph.layout.rows_at_once
 

@@ -6,7 +6,8 @@ import pytest
 
 import demur
 from demur.local_server import local_server
-from demur.methods import METHODS
+from demur.methods import METHODS, Method
+from demur.models import heads
 from tests.helpers import call, plane
 
 CASES = {name: {"method": name} for name in METHODS} | {
@@ -127,3 +128,19 @@ def test_joint_targets_that_determine_each_other_are_refused():
     frame = plane(100).with_columns(total=pl.col("y") + pl.col("c"))
     with pytest.raises(demur.DemurError, match="sum or multiple"):
         demur.train(frame, target="y,c,total", multivariate=True, quiet=True)
+
+
+class LaplaceHead(heads.GaussianHead):
+    def loss(self, parameters, residual, mask):
+        width = parameters["width"][..., 0]
+        return ((residual.abs() / width + width.log()) * mask).sum(-1)
+
+
+def test_a_new_method_is_one_class_and_one_entry(monkeypatch):
+    with pytest.raises(demur.DemurError, match="no method 'laplace'"):
+        demur.train(plane(500), method="laplace")
+    method = Method("Laplace likelihood", f"{__name__}:LaplaceHead", parts=("aleatoric",))
+    monkeypatch.setitem(METHODS, "laplace", method)
+    model = demur.train(plane(1_000), method="laplace", epochs=15, quiet=True)
+    assert model.predict([[0, 0, 0]]).epistemic is None
+    assert demur.evaluate(model, plane(500, 1))["rmse"] < 0.4

@@ -1,5 +1,6 @@
 """Tells which kind of labelled data it has been given, and opens it."""
 
+import math
 import os
 from typing import Any
 
@@ -7,17 +8,21 @@ from demur.errors import DemurError, listed
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import IMAGE, ImageInput
 from demur.inputs.table import TableInput
+from demur.inputs.tensors import TensorInput
 from demur.io.coco import is_coco, read_people
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.manifest import Manifest
+from demur.models.tensors import SMALL_INPUT
 from demur.outputs.joints import Joints
+from demur.outputs.layouts import Numbers
 from demur.outputs.maps import Map
 from demur.training.data import column_types
 from demur.training.data.datasets import is_dataset
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, unbiased
 from demur.training.options import ColumnOptions, FitOptions
+from demur.training.tasks.arrays import ArrayTask
 from demur.training.tasks.base import Task
 from demur.training.tasks.image_tables import DepthTask, ImageRegressionTask, names_maps
 from demur.training.tasks.images import ImageTask
@@ -29,7 +34,7 @@ from demur.training.tasks.table import TableTask
 
 def open_for_training(
     data: Any,
-    own: UserModule | None,
+    module: UserModule | None,
     asked: ColumnOptions,
     options: FitOptions,
     reading: ReadOptions,
@@ -39,8 +44,11 @@ def open_for_training(
     if is_dataset(data):
         asked.refuse("a dataset", "ignore", "categorical", "numeric")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
-        opened = DatasetTask([data, *asked.more], own, names, None)
-    elif own is not None:
+        opened = dataset = DatasetTask([data, *asked.more], module, names, None)
+        is_small = math.prod(dataset.input.shape) <= SMALL_INPUT
+        if module is None and is_small and isinstance(dataset.layout, Numbers):
+            opened = ArrayTask(dataset, [])
+    elif module is not None:
         raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
     elif _is_poses(data) or is_coco(data):
         asked.refuse("joints", "target", "ignore", "categorical", "numeric")
@@ -57,14 +65,14 @@ def open_for_training(
         # demur wrote the corrections, so how DATA is read does not apply to them.
         loaded = LoadedTable(data, reading, say)
         added = [
-            LoadedTable(own, ReadOptions(missing=reading.missing), say).as_corrections()
-            for own in asked.more
+            LoadedTable(path, ReadOptions(missing=reading.missing), say).as_corrections()
+            for path in asked.more
         ]
         opened = _image_table(loaded, added, asked, options) or TableTask(
             read_for_training(loaded, added, asked)
         )
     if not isinstance(opened, ImageTask):
-        options.refuse_image_options(has_trunk=own is not None)
+        options.refuse_image_options(has_trunk=module is not None)
     if asked.split_by:
         opened.groups = opened.grouped_by(asked.split_by, "--split-by")
     return opened
@@ -97,7 +105,10 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
             else "a torch Dataset, from Python"
         )
         raise DemurError(f"this model's labels come in {kind}")
-    return DatasetTask([data], None, (), manifest)
+    dataset = DatasetTask([data], None, (), manifest)
+    if isinstance(model_input, TensorInput) and model_input.table:
+        return ArrayTask(dataset, model_input.table.columns, manifest.targets)
+    return dataset
 
 
 def _is_poses(data: object) -> bool:

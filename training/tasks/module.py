@@ -74,9 +74,9 @@ class DatasetTask(TensorTask):
         self.target_names = list(names) or list(default if count > 1 else ["target"])
         if manifest is not None:
             self.target_names = [target.name for target in manifest.targets]
-            if (
-                manifest.input.graph_shapes() != self.input.graph_shapes()
-                or manifest.layout != self.layout
+            if (manifest.input.interface(), manifest.layout) != (
+                self.input.interface(),
+                self.layout,
             ):
                 raise DemurError(
                     "the dataset's inputs or targets have other shapes than the model's"

@@ -110,9 +110,9 @@ class Input(Record):
     def column_names(self) -> list[str]:
         return [self.name]
 
-    def novelty_names(self) -> list[str]:
-        """The column behind each of the graph's per-input novelty scores."""
-        return []
+    def cause_names(self) -> tuple[list[str], list[str]]:
+        """The name of each encoded cell, and of each of the graph's per-input novelty scores."""
+        return [self.name], []
 
     # Reading Python's values and JSON
 

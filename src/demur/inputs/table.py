@@ -83,8 +83,8 @@ class TableInput(Input):
     def column_names(self) -> list[str]:
         return [column.name for column in self.columns]
 
-    def novelty_names(self) -> list[str]:
-        return [self.columns[at].name for at in self.encoder.numbers] * 2
+    def cause_names(self) -> tuple[list[str], list[str]]:
+        return self.column_names(), [self.columns[at].name for at in self.encoder.numbers] * 2
 
     def read(self, given: Any) -> Rows:
         if is_frame(given) or is_columns(given):

@@ -15,12 +15,15 @@ from demur.inputs.base import (
     Input,
     Json,
     RequestTensor,
+    Tensors,
     array_schema,
     named_tensors,
     object_schema,
 )
 from demur.inputs.columns import Problem, Rows
+from demur.inputs.encoding import Encoded
 from demur.inputs.instances import KEY
+from demur.inputs.table import TableInput
 
 if TYPE_CHECKING:
     from demur.io.sources import Listing
@@ -31,9 +34,19 @@ class TensorInput(Input):
     kind: Literal["tensor"] = "tensor"
     shape: tuple[PositiveInt, ...] = Field(min_length=1)
     typical: tuple[float, ...] = Field(default=(0,), description="Repeated, it is the example.")
+    table: TableInput | None = Field(default=None, description="Encodes its numbers as columns.")
 
     def graph_shapes(self) -> dict[str, tuple[int, ...]]:
-        return {GRAPH_INPUT: self.shape}
+        return self.table.graph_shapes() if self.table else {GRAPH_INPUT: self.shape}
+
+    def encode(self, rows: Rows) -> Encoded[Tensors]:
+        if self.table is None:
+            return super().encode(rows)
+        values = rows.values.reshape(-1, len(self.table.columns)).astype(np.float64)
+        return self.table.encode(Rows(values, rows.problems))
+
+    def cause_names(self) -> tuple[list[str], list[str]]:
+        return self.table.cause_names() if self.table else super().cause_names()
 
     def instances(self, given: Any) -> Sequence[Any]:
         """What Python code passes: one instance, or many along a first axis."""

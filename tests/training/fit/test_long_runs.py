@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 import demur
 from demur.training.fit import checkpoints
+from demur.training.tasks.table import TableTask
 from tests.helpers import plane
 
 ROWS = plane(600).to_numpy()
@@ -34,6 +35,7 @@ class Interrupted(Dataset):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError], ids=["interrupt", "crash"])
 def test_a_resumed_fit_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, capsys, error):
     out, options = tmp_path / "model.onnx", {"epochs": 20, "method": "map", "samples": 4}
+    options["trunk"] = torch.nn.Linear(3, 8)
     if error is MemoryError:
         monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
     with pytest.raises(error):
@@ -47,6 +49,21 @@ def test_a_resumed_fit_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, ca
     unbroken = demur.train(whole := Interrupted(0), quiet=True, **options)
     assert data.reads > whole.reads + 4_000
     np.testing.assert_array_equal(*(m.predict(ROWS[:, :3]).upper for m in (resumed, unbroken)))
+
+
+def test_a_resumed_table_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, capsys):
+    def interrupt(task, rows, rng, epoch):
+        if epoch == 3:
+            raise KeyboardInterrupt
+        return augmented(task, rows, rng, epoch)
+
+    augmented, out = TableTask.augmented, tmp_path / "model.onnx"
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TableTask, "augmented", interrupt)
+        demur.train(plane(500), out, epochs=6)
+    resumed = demur.train(plane(500), out, epochs=6)
+    assert "Resuming from step" in capsys.readouterr().err
+    assert resumed.version == demur.train(plane(500), epochs=6, quiet=True).version
 
 
 def test_torchrun_stops_on_sigterm_and_resumes_within_its_budget(tmp_path):

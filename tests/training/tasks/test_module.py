@@ -1,4 +1,5 @@
 import numpy as np
+import polars as pl
 import pytest
 import torch
 from torch import nn
@@ -13,7 +14,7 @@ from torch.utils.data import (
 
 import demur
 from demur.local_server import local_server
-from tests.helpers import call
+from tests.helpers import assert_same_answers, call, plane
 
 
 def noisy(rows, seed):
@@ -173,3 +174,13 @@ def test_a_sequence_model_is_pooled_over_its_tokens():
     data = inputs, inputs.mean(1) + 0.05 * torch.randn(500)
     model = demur.train(data, trunk=Sequences(), epochs=30, quiet=True)
     assert model.manifest.held_out.targets["target"]["rmse"] < 0.15
+
+
+def test_the_same_numbers_give_the_same_model_as_a_frame_or_as_arrays():
+    frame = plane(600).cast(pl.Float32)
+    arrays = frame.drop("y").to_numpy(), frame["y"].to_numpy()
+    table, tensor = (demur.train(data, epochs=5, quiet=True) for data in (frame, arrays))
+    assert table.manifest.members == tensor.manifest.members == 8
+    assert_same_answers(table.predict(arrays[0]), tensor.predict(arrays[0]))
+    assert tensor.predict({"inputs": [0, 9, 0]}).cause[0] == ["input_1"]
+    assert demur.evaluate(tensor, arrays)["basis"] == "held_out"
