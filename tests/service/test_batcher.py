@@ -170,9 +170,10 @@ def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder, monkeyp
     async def ask():
         batcher.predict(batcher.instances, {}, body(), replies)
         await asyncio.sleep(0)
+        # The loop turns again as it closes, so a later look could find a thread's reply.
+        assert [reply.status for reply in replies] == [200]
 
     asyncio.run(ask())
-    assert [reply.status for reply in replies] == [200]
 
 
 def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):

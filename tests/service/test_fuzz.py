@@ -162,7 +162,7 @@ def test_damaged_images(pose, kind, changes, reach, kept):
     reply = answered(pose, InstancesCodec(pose), body)
     if body == content:
         assert reply.status == 200
-    elif not pillow_reads(body):
+    elif (kept < 1 and not changes) or not pillow_reads(body):
         assert reply.status >= 400 and json.loads(reply.body)["error"]
     if reply.status == 200:
         (answer,) = json.loads(reply.body)["predictions"]
