@@ -21,7 +21,7 @@ from benchmarks import common
 from benchmarks.graphs import bare_rows_per_second, default_model
 from benchmarks.wrk import CLIENT_CORE, SERVER_CORE, on_core, wrk
 from demur.client.transport import Connection
-from demur.loadtest import sweep, workload
+from demur.loadtest import sweep
 from demur.options import BenchOptions
 
 PEERS = Path(__file__).parent / "peers"
@@ -137,7 +137,7 @@ def compare_with_wrk(base: str, single: pl.DataFrame, rows: pl.DataFrame, second
         frame = rows if size > 1 else single
         frame.write_csv(data)
         theirs = wrk(
-            base + V1, workload.bodies(frame.to_dicts(), size)[0], JSON, connections, seconds
+            base + V1, sweep.request_bodies(frame.to_dicts(), size)[0], JSON, connections, seconds
         )
         load = {"batch_sizes": [size], "concurrency": [connections], "seconds": seconds}
         with on_core(CLIENT_CORE):

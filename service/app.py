@@ -17,8 +17,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 import demur
 from demur.errors import DemurError, quoted
 from demur.inputs.image import BOX_NAMES
+from demur.service.auth import guarded
 from demur.service.batcher import Batcher
-from demur.service.bodies import guarded
 from demur.service.errors import FAILED, HttpError, NotFound, Overloaded, RequestError, status_of
 from demur.service.jobs import Codec, Reply, error_reply
 from demur.service.limits import most_instances

@@ -4,7 +4,11 @@ import hmac
 import ipaddress
 import re
 import socket
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import quote, unquote
+
+from fastapi import Depends, Request
 
 from demur.errors import DemurError
 from demur.service.errors import HttpError
@@ -74,6 +78,14 @@ class Access:
         signatures = [_signature(name, key).encode() for key in self.review_keys]
         signed = not self.review_keys or _is_one_of(signature.encode(), signatures)
         return name if name and signed else None
+
+
+def guarded(check: Callable[[Headers], HttpError | None]) -> Any:
+    async def guard(request: Request) -> None:
+        if (error := check(dict(request.scope["headers"]))) is not None:
+            raise error
+
+    return Depends(guard)
 
 
 def from_another_site(headers: Headers) -> HttpError | None:

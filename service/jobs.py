@@ -11,7 +11,6 @@ from demur.inputs.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
 from demur.service.errors import RequestError, status_of
-from demur.service.reviews.stored import StoredInstance
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
@@ -65,6 +64,13 @@ class Decoded(msgspec.Struct, gc=False):
     @classmethod
     def of(cls, rows: Rows, parameters: Parameters | None, context: Any = None) -> "Decoded":
         return cls(len(rows.values), rows.values, rows.problems, parameters, context, rows.windows)
+
+
+class StoredInstance(msgspec.Struct, gc=False):
+    instance: str
+    """JSON, without the image."""
+    key: str | None = None
+    image: bytes | None = None
 
 
 class Codec(Protocol):

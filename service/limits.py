@@ -1,7 +1,11 @@
-"""How much one request may ask of a model. This bounds its time and memory."""
+"""How much one request may ask. This bounds its time and memory."""
+
+from fastapi import Request
 
 from demur.manifest import Manifest
+from demur.service.auth import from_another_site
 from demur.service.errors import HttpError
+from demur.service.settings import Settings
 
 MOST_BYTES_OF_WORK = 256 << 20
 # Of each field in a reply, which bounds the reply to a depth model.
@@ -28,3 +32,16 @@ def check_count(count: int, most: int) -> None:
         raise HttpError(
             413, f"{count:,} instances, and this model takes {most:,}; send them in parts"
         )
+
+
+async def read_body(request: Request, settings: Settings) -> bytes:
+    if (error := from_another_site(dict(request.scope["headers"]))) is not None:
+        raise error
+    body, most = bytearray(), settings.max_body_bytes
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large(most)
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > most:
+            raise too_large(most)
+    return bytes(body)

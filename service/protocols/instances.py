@@ -8,10 +8,10 @@ import msgspec
 
 from demur.model import Model
 from demur.predictions import PredictReply
-from demur.service.jobs import Decoded, Headers, Reply, Results
+from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance
 from demur.service.limits import check_count, most_instances
 from demur.service.protocols.json import JsonDecoder, check_containers, is_a_file, read_parameters
-from demur.service.reviews.stored import StoredInstance, key_text, to_stored
+from demur.service.reviews.capture import key_text, to_stored
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
-from demur.service.bodies import guarded, read_body
+from demur.service.auth import guarded
 from demur.service.errors import HttpError, NotFound, StoreUnavailable
+from demur.service.limits import read_body
 from demur.service.protocols.json import check_containers
 from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, brief

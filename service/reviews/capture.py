@@ -1,19 +1,24 @@
-"""Picks the instances that go to the review queue, and names them. It needs no database."""
+"""Picks the instances for the review queue, and makes cases of them. It needs no database."""
 
 import hashlib
+import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
+from demur.inputs.base import Input
+from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.policy import INVALID
-from demur.service.jobs import Decoded, Job, NewCase, Results
+from demur.service.jobs import Decoded, Job, NewCase, Results, StoredInstance
 
 IDEMPOTENCY_KEY = b"idempotency-key"
 _encode = msgspec.json.Encoder().encode
+LONGEST_KEY = 200
 
 
 class Capture:
@@ -58,3 +63,24 @@ class Capture:
                 job.images = (job.images or {}) | {identifier: stored.image}
             if code:
                 request.review_ids[row] = identifier
+
+
+def key_text(key: object) -> str | None:
+    """7, 7.0 and "7" are one key. One that a database could not hold or index becomes its hash."""
+    if key is None:
+        return None
+    key = int(key) if isinstance(key, float) and key.is_integer() else key
+    text = key if isinstance(key, str) else json.dumps(key, sort_keys=True)
+    if len(text) <= LONGEST_KEY and text.isprintable():
+        return text
+    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def to_stored(model_input: Input, instance: Any, key: object = None) -> StoredInstance:
+    key = instance.get(KEY, key) if isinstance(instance, Mapping) else key
+    stored, file = model_input.to_store(instance)
+    return StoredInstance(json.dumps(stored, default=_plain), key_text(key), file)
+
+
+def _plain(value: np.ndarray | np.generic) -> Any:
+    return value.tolist()

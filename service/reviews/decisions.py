@@ -12,9 +12,9 @@ from demur.inputs.encoding import LARGEST_VALUE
 from demur.policy import Decider
 from demur.service.errors import Conflict
 from demur.service.reviews.audits import Score
+from demur.service.reviews.capture import key_text
 from demur.service.reviews.cases import Case
 from demur.service.reviews.store import Outcome, Store
-from demur.service.reviews.stored import key_text
 
 Decision = Literal["accept", "correct", "reject"]
 LONGEST_NAME, LONGEST_NOTE = 100, 2_000

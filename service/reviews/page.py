@@ -10,10 +10,11 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from demur.errors import DemurError
-from demur.service.bodies import guarded, read_body
+from demur.service.auth import guarded
 from demur.service.errors import HttpError, status_of
-from demur.service.reviews import decisions, views
-from demur.service.reviews.cases import Case
+from demur.service.limits import read_body
+from demur.service.reviews import decisions
+from demur.service.reviews.cases import Case, page_values
 from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
 from demur.service.state import Service
 from demur.text import pages
@@ -58,7 +59,7 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
         reviewer: str, identifier: str, typed: dict[str, str], message: str = "", status: int = 200
     ) -> Response:
         def render() -> Response:
-            shown = views.shown(Case(store, store.get(identifier)))
+            shown = page_values(Case(store, store.get(identifier)))
             return _page("case.html", status, reviewer, message, typed=typed, **shown)
 
         try:

@@ -20,8 +20,7 @@ from PIL import Image, ImageOps
 from demur.service import batches
 from demur.service.jobs import Job
 from demur.service.protocols.instances import InstancesCodec
-from demur.service.protocols.open_inference import JSON_LENGTH, InferenceCodec
-from demur.service.protocols.tensors import DTYPES, pack_string
+from demur.service.protocols.open_inference import DTYPES, JSON_LENGTH, InferenceCodec, pack_string
 from demur.service.reviews.capture import Capture
 from tests.figures import saved, scene
 from tests.helpers import ORDINARY, with_reviews

@@ -22,13 +22,12 @@ from demur.training.data.datasets import is_dataset
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, unbiased
 from demur.training.options import ColumnOptions, FitOptions
-from demur.training.tasks.arrays import ArrayTask
 from demur.training.tasks.base import Task
 from demur.training.tasks.image_tables import DepthTask, ImageRegressionTask, names_maps
 from demur.training.tasks.images import ImageTask
 from demur.training.tasks.keypoints import KeypointTask
 from demur.training.tasks.lifting import LiftingTask
-from demur.training.tasks.module import DatasetTask, UserModule
+from demur.training.tasks.module import ArrayTask, DatasetTask, UserModule
 from demur.training.tasks.table import TableTask
 
 

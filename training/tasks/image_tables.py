@@ -10,9 +10,8 @@ from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import IMAGE
-from demur.io import depth
 from demur.io.files import listed_path
-from demur.io.images import SUFFIXES, readable
+from demur.io.images import MAP_SUFFIXES, SUFFIXES, at_size, read_map, readable
 from demur.io.tables.cells import MISSING, fold
 from demur.manifest import Manifest
 from demur.models.trunks import NeckSize
@@ -156,17 +155,17 @@ class DepthTask(ListedImages):
         return "floating-point" if stored.dtype.kind == "f" else "whole-number"
 
     def _depths(self, row: int) -> Floats:
-        return depth.at_size(self._stored(row), self.layout.shape, self._column)
+        return at_size(self._stored(row), self.layout.shape, self._column)
 
     def _stored(self, row: int) -> np.ndarray:
         path = self._maps[row]
         try:
             with readable():
-                return depth.read_map(path.read_bytes())
+                return read_map(path.read_bytes())
         except DemurError as error:
             raise DemurError(f"{self.places[row]}, {quoted(path.name)}: {error}") from None
 
 
 def names_maps(cells: pl.Series) -> bool:
     first = cells.drop_nulls().cast(pl.String, strict=False).head(20).to_list()
-    return any(name.strip().lower().endswith((*depth.SUFFIXES, *SUFFIXES)) for name in first)
+    return any(name.strip().lower().endswith((*MAP_SUFFIXES, *SUFFIXES)) for name in first)

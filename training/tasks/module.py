@@ -16,19 +16,22 @@ from torch.utils.data import (
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError
-from demur.inputs.columns import NumberColumn, Rows
+from demur.inputs.columns import Column, NumberColumn, Rows
 from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
 from demur.methods import METHODS
+from demur.models.network import Network
 from demur.models.tensors import SMALL_INPUT, Body, FrozenBody
 from demur.outputs.joints import Joints
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.maps import Map
 from demur.training.data.datasets import as_array, indexed, same_draws
+from demur.training.data.labelled import Labelled
 from demur.training.options import FitOptions
 from demur.training.tasks import transforms
 from demur.training.tasks.base import SAMPLE_ROWS, Architecture, Recipe, row_hash
 from demur.training.tasks.keypoints import AXES
+from demur.training.tasks.table import TableTask
 from demur.training.tasks.tensors import TensorTask
 
 MOST_TARGETS, MOST_JOINTS = 64, 256
@@ -214,3 +217,25 @@ def _blaming_the_module() -> Iterator[None]:
         raise DemurError(
             f"the module must take a float32 batch and give one tensor: {why}"
         ) from error
+
+
+class ArrayTask(TableTask):
+    """Small arrays with no module: fitted as a table's columns, and served as a tensor."""
+
+    def __init__(
+        self, dataset: DatasetTask, columns: list[Column], targets: list[Target] | None = None
+    ) -> None:
+        """`columns` and `targets` are an existing model's."""
+        self._tensor, (read, truth) = dataset.input, dataset.read(dataset.numbers)
+        values = read.values.reshape(len(truth), -1).astype(np.float64)
+        # Padded, because the encoder orders columns by name.
+        names = (f"input_{at:0{len(str(values.shape[1]))}}" for at in range(values.shape[1]))
+        columns = columns or [NumberColumn(name=name) for name in names]
+        named = [NumberColumn(name=name) for name in dataset.target_names]
+        rest = dataset.numbers, dataset.grouped_by, dataset.fit_only
+        super().__init__(Labelled(dataset.label, columns, values, named, truth, *rest), targets)
+
+    def described(self, network: Network, rows: Indices) -> dict[str, Any]:
+        table = (described := super().described(network, rows))["input"]
+        changes = {"table": table, "typical": tuple(table.example.values())}
+        return described | {"input": self._tensor.model_copy(update=changes)}

@@ -8,7 +8,7 @@ from typing import NoReturn
 import click
 
 import demur
-from demur.cli import modelling, reviews, serving
+from demur.cli import modelling, serving
 from demur.errors import DemurError
 
 
@@ -18,7 +18,7 @@ def commands() -> None:
     """Regression that knows when to ask a person."""
 
 
-for command in (*modelling.COMMANDS, *serving.COMMANDS, reviews.reviews):
+for command in (*modelling.COMMANDS, *serving.COMMANDS):
     commands.add_command(command)
 
 

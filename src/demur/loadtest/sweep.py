@@ -1,14 +1,17 @@
-"""Runs a load test's measurements, one after another."""
+"""Makes a load test's requests, and runs its measurements one after another."""
 
 import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
+from typing import Any
+
+import msgspec
 
 from demur.client.client import Described
 from demur.client.transport import Connection, is_url, model_path
 from demur.errors import DemurError
-from demur.loadtest import workload
+from demur.io.tables.options import ReadOptions
 from demur.loadtest.generator import generate
 from demur.loadtest.results import Measurement, measurement
 from demur.local_server import local_server
@@ -17,6 +20,8 @@ from demur.text.progress import progress_bar
 
 WARM_UP_SHARE = 0.1
 RATE_CONNECTIONS = 256
+Instance = dict[str, Any]
+MOST_BODIES = 256
 
 
 def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
@@ -40,7 +45,7 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
             send = functools.partial(generate, service.base + path, service.headers)
             model = Described.model_validate(manifest)
             instances = (
-                workload.from_table(model, options.data, options)
+                from_table(model, options.data, options)
                 if options.data
                 else model.input.load_test_instances()
             )
@@ -48,7 +53,7 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
             sizes = asked_sizes or {min(size, most) for size in batch_sizes}
             plan = list(itertools.product(sorted(sizes), concurrency))
             for done, (size, connections) in enumerate(plan, 1):
-                bodies = workload.bodies(instances, size)
+                bodies = request_bodies(instances, size)
                 # A request that the server refuses would be timed to no purpose.
                 service.ask(path, bodies[0])
                 send(bodies, 1, min(1.0, WARM_UP_SHARE * seconds), rate)
@@ -56,3 +61,25 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
                 measured.append(measurement(manifest, size, connections, rate, load))
                 advance((before + done / len(plan)) / len(manifests))
     return measured
+
+
+def from_table(model: Described, data: str, options: ReadOptions) -> list[Instance]:
+    """The table's first rows, as a client would send them."""
+    with model.input.open(data, options, model.bytes_per_instance) as source:
+        outgoing = source.outgoing(batch := next(source.table.batches))
+        most = max(MOST_BODIES, 2 * model.input.instances_per_request)
+        instances = list(itertools.islice(outgoing.instances, most))
+    if outgoing.problems:
+        row, problem = min(outgoing.problems.items())
+        raise DemurError(problem.at(source.table.place(batch, row)))
+    if not instances:
+        raise DemurError(f"{source.table.label} has no rows")
+    return instances
+
+
+def request_bodies(instances: Sequence[Instance], batch_size: int) -> list[bytes]:
+    """Dry runs, so that a load test leaves no trace in a production service's deferral counts."""
+    stream = itertools.cycle(instances)
+    count = max(1, min(MOST_BODIES, len(instances) // batch_size))
+    batches = (list(itertools.islice(stream, batch_size)) for _ in range(count))
+    return [msgspec.json.encode({"instances": b, "parameters": {"dry_run": True}}) for b in batches]

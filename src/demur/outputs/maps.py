@@ -12,8 +12,7 @@ from demur.arrays import Floats
 from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import from_base64
-from demur.io.depth import at_size, read_map
-from demur.io.images import data_uri
+from demur.io.images import at_size, data_uri, read_map
 from demur.outputs.layouts import Layout, ShownCase
 
 if TYPE_CHECKING:
