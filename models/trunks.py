@@ -1,6 +1,7 @@
 """Trunks: inputs to the features that a head reads."""
 
 import contextlib
+import functools
 import math
 from typing import NamedTuple
 
@@ -100,10 +101,7 @@ class TableTrunk(Trunk):
         self.hidden = nn.ModuleList(
             MemberLinear(members, width, width) for _ in range(TABLE_DEPTH - 1)
         )
-        self.dropouts = nn.ModuleList(
-            FixedMaskDropout(width, dropout, samples) if dropout else nn.Identity()
-            for _ in range(TABLE_DEPTH)
-        )
+        self.dropouts = _dropouts(TABLE_DEPTH, width, dropout, samples)
 
     def forward(self, inputs: Tensor) -> Features:
         waved = inputs
@@ -128,10 +126,7 @@ class Neck(nn.Module):
         members, width, dropout, samples, depth = size
         widths = [inputs, *[width] * (depth - 1)]
         self.layers = nn.ModuleList(MemberLinear(members, n, width) for n in widths)
-        self.dropouts = nn.ModuleList(
-            FixedMaskDropout(width, dropout, samples) if dropout else nn.Identity()
-            for _ in self.layers
-        )
+        self.dropouts = _dropouts(depth, width, dropout, samples)
 
     def forward(self, features: Tensor) -> Tensor:
         """From [masks or 1, ..., inputs] to [members or masks, ..., width]."""
@@ -139,6 +134,11 @@ class Neck(nn.Module):
         for layer, dropout in zip(self.layers, self.dropouts, strict=True):
             flat = dropout(nn.functional.silu(layer(flat)))
         return torch.unflatten(flat, 1, features.shape[1:-1])
+
+
+def _dropouts(count: int, width: int, rate: float, samples: int) -> nn.ModuleList:
+    layer = functools.partial(FixedMaskDropout, width, rate, samples) if rate else nn.Identity
+    return nn.ModuleList(layer() for _ in range(count))
 
 
 def _geometric(first: float, last: float, count: int) -> Tensor:

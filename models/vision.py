@@ -48,11 +48,8 @@ class Backbone(nn.Module):
         self.dropouts = nn.ModuleList()
         modules = {_plain(name): module for name, module in stages.named_modules()}
         for at, stage in enumerate(described if dropout else ()):
-            self.dropouts.append(
-                layer := ChannelDropout(
-                    stage["num_chs"], dropout, samples, not at, self.channels_last
-                )
-            )
+            layer = ChannelDropout(stage["num_chs"], dropout, samples, not at, self.channels_last)
+            self.dropouts.append(layer)
             modules[_plain(stage["module"])].register_forward_hook(layer.after)
 
     def train(self, mode: bool = True) -> Self:
@@ -207,9 +204,8 @@ class JointTrunk(ImageTrunk):
         ]
         values = self.neck(torch.cat([focus @ cells.mT + self.identity, *shape], dim=-1))
         values = torch.cat([values, 3 * typical.exp().expand(len(values), -1, -1, -1)], dim=-1)
-        return Features(
-            values, pooled, nn.functional.pad(place, (0, self.axes - 2)), self.leeway, logs
-        )
+        anchor = nn.functional.pad(place, (0, self.axes - 2))
+        return Features(values, pooled, anchor, self.leeway, logs)
 
     def penalty(self, features: Features, targets: Tensor, known: Tensor) -> Tensor:
         """The heatmaps' cross-entropy with the blurred labels."""
@@ -229,9 +225,8 @@ def resized(maps: Tensor, size: Sequence[int]) -> Tensor:
 def spread_over_pixels(cells: Tensor, grid: Sequence[int], size: Sequence[int]) -> Tensor:
     """[members, rows, cells of the grid, features] to [members, rows, pixels, features]."""
     maps = torch.unflatten(cells.flatten(0, 1), 1, tuple(grid)).permute(0, 3, 1, 2)
-    return torch.unflatten(
-        resized(maps, size).permute(0, 2, 3, 1).flatten(1, 2), 0, (len(cells), -1)
-    )
+    pixels = resized(maps, size).permute(0, 2, 3, 1).flatten(1, 2)
+    return torch.unflatten(pixels, 0, (len(cells), -1))
 
 
 def _block(inputs: int, outputs: int, kernel: int = 1) -> nn.Module:

@@ -7,6 +7,7 @@ import numpy as np
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
+from demur.inputs.base import array_schema, object_schema
 from demur.model import Model
 from demur.predictions import PredictReply
 from demur.service.jobs import Parameters
@@ -16,6 +17,7 @@ from demur.service.state import Service, infer_path, predict_path
 from demur.text.summary import method_line, policy_line
 
 Schema = dict[str, Any]
+JSON = "application/json"
 ERRORS = {
     "400": "The body is not JSON.",
     "401": "The key is missing or wrong.",
@@ -51,10 +53,8 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
     paths = {} if with_models else {"/v1/models/{name}:predict": _any_model()}
     for name, served in service.registry.models.items() if with_models else ():
         model = served.model
-        request = {
-            "schema": _request(model),
-            "example": {"instances": [model.manifest.input.example_instance()]},
-        }
+        example = {"instances": [model.manifest.input.example_instance()]}
+        request = {"schema": _request(model), "example": example}
         paths[predict_path(name)] = _operation(model, "predict", request, PredictReply)
         for media_type in model.manifest.input.media_types:
             file = {"schema": {"type": "string", "format": "binary"}}
@@ -69,21 +69,17 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
 
 
 def _response(description: str, kind: type) -> Schema:
-    return {
-        "description": description,
-        "content": {"application/json": {"schema": _reference(kind)}},
-    }
+    return {"description": description, "content": {JSON: {"schema": _reference(kind)}}}
 
 
 def _any_model() -> Schema:
     body = {"type": "object", "properties": {"instances": {"type": "array", "items": {}}}}
+    name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
     operation = {
         "tags": ["predict"],
         "description": "GET /v1/models/{name} gives the model's inputs and an example.",
-        "parameters": [
-            {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-        ],
-        "requestBody": {"required": True, "content": {"application/json": {"schema": body}}},
+        "parameters": [name],
+        "requestBody": {"required": True, "content": {JSON: {"schema": body}}},
         "responses": {"200": _response("One answer for each instance.", PredictReply)},
     }
     return {"post": operation}
@@ -94,7 +90,7 @@ def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
         "tags": [tag],
         "summary": f"Predict with {model.name}",
         "description": f"{method_line(model.manifest)}\n\n{policy_line(model.manifest)}",
-        "requestBody": {"required": True, "content": {"application/json": request}},
+        "requestBody": {"required": True, "content": {JSON: request}},
         "responses": {"200": _response("One answer for each instance, in order.", reply)}
         | {status: _response(meaning, Error) for status, meaning in ERRORS.items()},
     }
@@ -102,14 +98,9 @@ def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
 
 
 def _request(model: Model) -> Schema:
-    instances = {
-        "type": "array",
-        "items": model.manifest.input.instance_schema(),
-        "minItems": 1,
-        "maxItems": most_instances(model.manifest),
-    }
-    properties = {"instances": instances, "parameters": _reference(Parameters)}
-    return {"type": "object", "properties": properties, "required": ["instances"]}
+    instances = array_schema(model.manifest.input.instance_schema(), 1)
+    instances["maxItems"] = most_instances(model.manifest)
+    return object_schema({"instances": instances}, parameters=_reference(Parameters))
 
 
 def _infer_example(model: Model) -> Schema:

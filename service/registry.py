@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from demur.errors import DemurError, listed, quoted, suggestion
-from demur.io.files import PathLike, files_in, model_files
+from demur.io.files import PathLike
 from demur.manifest import Manifest
 from demur.service.batcher import Batcher
 from demur.service.errors import NotFound
@@ -24,13 +24,14 @@ class Registry:
         self.models: dict[str, Batcher] = {}
         self.reloads = {"loaded": 0, "refused": 0}
         self.refused_files: set[Path] = set()
-        self._paths, self._load, files = paths, load, list(dict.fromkeys(model_files(paths)))
+        self._paths, self._load = list(map(Path, paths)), load
+        if empty := [path for path in self._paths if not _files_in(path)]:
+            raise DemurError(f"there is no .onnx file in {empty[0]}")
         self._files: dict[str, Path] = {}
-        self._tried: dict[Path, Stamp] = {}
+        self._tried = self._stamps()
         # /predict stays with this model when others join it.
-        self.default = files[0].stem if len(files) == 1 else None
-        for path in files:
-            self._tried[path] = _stamp(path)
+        self.default = next(iter(self._tried)).stem if len(self._tried) == 1 else None
+        for path in self._tried:
             self._install(path, self._prepare(path))
 
     def find(self, name: str | None, version: str | None = None) -> Batcher:
@@ -59,7 +60,7 @@ class Registry:
             before = now
 
     def _stamps(self) -> dict[Path, Stamp]:
-        return {file: _stamp(file) for path in self._paths for file in files_in(Path(path))}
+        return {file: _stamp(file) for path in self._paths for file in _files_in(path)}
 
     async def _reload(self, path: Path) -> None:
         try:
@@ -96,6 +97,13 @@ class Registry:
         why = model.graph.runner.why_not_cuda
         device = model.device + (f" (not CUDA: {why})" if why else "")
         log.info("Loaded %s %s (%s) on %s", name, model.version, model.manifest.method, device)
+
+
+def _files_in(path: Path) -> list[Path]:
+    try:
+        return sorted(path.glob("[!.]*.onnx")) if path.is_dir() else [path]
+    except OSError:
+        return [path]
 
 
 def _stamp(path: Path) -> Stamp:

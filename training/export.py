@@ -10,7 +10,7 @@ import onnx
 import torch
 from onnxscript import opset20
 
-from demur.errors import DemurError
+from demur.errors import DemurError, errors_at, one_line
 from demur.inputs.base import GRAPH_INPUT
 from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest, sealed
 from demur.models.network import Network
@@ -22,6 +22,7 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     inputs = torch.from_numpy(examples)
     with torch.no_grad():
         expected = network.eval()(inputs)
+    names, wanted = list(expected), [output.numpy() for output in expected.values()]
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
@@ -31,29 +32,24 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
                 (inputs[:3],),
                 dynamo=True,
                 input_names=[GRAPH_INPUT],
-                output_names=list(expected),
+                output_names=names,
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 # torch's own translation adds three nodes for a guard that ONNX Runtime has anyway.
                 custom_translation_table={torch.ops.aten.softplus.default: _softplus},
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
-        why = " ".join(str(error.__cause__ or error).split())[:300]
+        why = one_line(error.__cause__ or error)
         raise DemurError(f"torch cannot export this network to ONNX: {why}") from error
     model: onnx.ModelProto = program.model_proto
-    graph = model.graph
-    _strip_notes(graph)
-    _match_ranks_of_constants(graph)
-    del graph.value_info[:]
+    _strip_notes(model.graph)
+    _match_ranks_of_constants(model.graph)
+    del model.graph.value_info[:]
 
     session = devices.cpu_session(model.SerializeToString())
-    actual = session.run(list(expected), {GRAPH_INPUT: examples})
-    try:
-        devices.check_parity(
-            examples, list(expected), [t.numpy() for t in expected.values()], actual, "torch's"
-        )
-    except DemurError as error:
-        raise DemurError(f"the exported model is faulty, so it was not saved: {error}") from error
+    actual = session.run(names, {GRAPH_INPUT: examples})
+    with errors_at("the exported model is faulty, so it was not saved"):
+        devices.check_parity(examples, names, wanted, actual, "torch's")
     return model
 
 
@@ -64,14 +60,8 @@ def with_manifest(model: onnx.ModelProto, manifest: Manifest) -> bytes:
 
 def _strip_notes(graph: onnx.GraphProto) -> None:
     """The exporter notes source paths and stack traces, in the branches of an If as well."""
-    for part in (
-        graph,
-        *graph.node,
-        *graph.input,
-        *graph.output,
-        *graph.initializer,
-        *graph.value_info,
-    ):
+    tensors = *graph.input, *graph.output, *graph.initializer, *graph.value_info
+    for part in (graph, *graph.node, *tensors):
         del part.metadata_props[:]
     for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
         _strip_notes(attribute.g)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from demur.errors import DemurError, listed, quoted
+from demur.errors import DemurError, errors_at, listed, quoted
 from demur.io.files import PathLike
 from demur.io.tables.cells import number_readings, settle
 from demur.io.tables.options import ReadOptions
@@ -57,9 +57,8 @@ class ColumnOptions(SplitOptions, heading="Columns"):
     @property
     def more(self) -> list[Any]:
         given = self.corrections
-        paths = isinstance(given, list | tuple) and all(
-            isinstance(x, str | os.PathLike) for x in given
-        )
+        several = isinstance(given, list | tuple)
+        paths = several and all(isinstance(x, str | os.PathLike) for x in given)
         return list(given) if paths else [given]
 
     def refuse(self, data: str, *options: str) -> None:
@@ -201,10 +200,8 @@ def _tolerance(value: object) -> "Tolerance":
     if isinstance(value, Tolerance):
         return value
     text = str(value).strip()
-    try:
+    with errors_at("--tolerance"):
         amount = settle(number_readings(text), ".", value, "number or a percentage")
-    except DemurError as error:
-        raise DemurError(f"--tolerance: {error}") from None
     if not 0 < amount < math.inf:
         raise DemurError(f"--tolerance must be above 0, not {quoted(value)}")
     return Tolerance(amount=amount, relative=text.endswith("%"))

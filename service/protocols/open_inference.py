@@ -96,9 +96,8 @@ class Tensor(msgspec.Struct, omit_defaults=True, gc=False):
             while at < len(binary) and len(strings) <= count:
                 start = at + _LENGTH.size
                 at = start + _LENGTH.unpack_from(binary, at)[0]
-                strings.append(
-                    str(binary[start:at], "utf-8") if as_text else bytes(binary[start:at])
-                )
+                content = bytes(binary[start:at])
+                strings.append(content.decode() if as_text else content)
         except (struct.error, UnicodeError):
             at = -1
         if at != len(binary):
@@ -249,9 +248,8 @@ class InferenceCodec:
             if tensor.name in parts:
                 raise tensor.refusal("it is given twice")
             data = binary[at : (at := at + (tensor.binary_size or 0))]
-            parts[tensor.name] = RequestTensor(
-                tensor.name, tensor.shape, partial(tensor.cells, data)
-            )
+            cells = partial(tensor.cells, data)
+            parts[tensor.name] = RequestTensor(tensor.name, tensor.shape, cells)
         return request, parts, count
 
 

@@ -77,9 +77,8 @@ class Case:
 
     def as_json(self, values: Floats) -> str:
         """In the shape of the answer's `prediction`, with null for NaN."""
-        return msgspec.json.encode(
-            values.reshape(np.shape(self.answer["prediction"])).tolist()
-        ).decode()
+        shaped = values.reshape(np.shape(self.answer["prediction"]))
+        return msgspec.json.encode(shaped.tolist()).decode()
 
     @functools.cached_property
     def image(self) -> bytes | None:
@@ -127,24 +126,15 @@ def _why(case: Case) -> str:
     if reason == "invalid":
         return f"The model could not read this case, so it has no answer: {case.answer['detail']}."
     if reason == "novel":
-        return (
-            "This case is unlike those that the model learnt from"
-            + f", above all in {cause}" * bool(cause)
-            + ". Its answer may be far off."
-        )
+        unlike = "This case is unlike those that the model learnt from"
+        return unlike + f", above all in {cause}" * bool(cause) + ". Its answer may be far off."
     if reason is None:
         return "The model accepted this case. It was picked at random, as a check."
-    aleatoric, epistemic = (
-        np.nansum(case.numbers(part) ** 2) for part in ("aleatoric", "epistemic")
-    )
-    source = (
-        "Cases like it vary a lot" if aleatoric > epistemic else "It has seen few cases like it"
-    )
-    return (
-        "The model is too unsure of its answer"
-        + f", above all for {cause}" * bool(cause)
-        + f". {source}."
-    )
+    aleatoric, epistemic = (np.nansum(case.numbers(p) ** 2) for p in ("aleatoric", "epistemic"))
+    noisy = aleatoric > epistemic
+    source = "Cases like it vary a lot" if noisy else "It has seen few cases like it"
+    above_all = f", above all for {cause}" if cause else ""
+    return f"The model is too unsure of its answer{above_all}. {source}."
 
 
 def _text(cell: Any) -> str:

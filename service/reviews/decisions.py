@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.errors import DemurError, quoted
+from demur.errors import DemurError, errors_at, quoted
 from demur.inputs.encoding import LARGEST_VALUE
 from demur.policy import Decider
 from demur.service.errors import Conflict
@@ -54,12 +54,9 @@ def label(store: Store, model: str, labels: Sequence[tuple[Any, Any]]) -> int:
             raise DemurError(f"key {quoted(key)} is given two different values")
     outcomes = []
     for row in store.open_with_keys(model, list(values)):
-        try:
-            outcomes.append(
-                (row, _outcome(Case(store, row), "pipeline", "correct", values[row.key], None))
-            )
-        except DemurError as error:
-            raise DemurError(f"key {quoted(row.key)}: {error}") from None
+        with errors_at(f"key {quoted(row.key)}"):
+            outcome = _outcome(Case(store, row), "pipeline", "correct", values[row.key], None)
+        outcomes.append((row, outcome))
     return store.decide(outcomes, overrule=True)
 
 

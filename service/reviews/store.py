@@ -175,9 +175,8 @@ class Store:
         """Each queue's model, whether it is of deferred cases, its length and its oldest time."""
         queue = cases.c.model, cases.c.deferred
         counts = sa.func.count().label("open"), sa.func.min(cases.c.created).label("oldest")
-        return self._all(
-            sa.select(*queue, *counts).where(is_open).group_by(*queue).order_by(*queue)
-        )
+        query = sa.select(*queue, *counts).where(is_open)
+        return self._all(query.group_by(*queue).order_by(*queue))
 
     def audits(
         self,

@@ -1,7 +1,8 @@
 """The exceptions that demur raises for something a user can put right."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class DemurError(ValueError):
@@ -10,6 +11,20 @@ class DemurError(ValueError):
 
 class Unreachable(DemurError):
     """A service gave no answer, even after the retries. Later it may."""
+
+
+@contextlib.contextmanager
+def errors_at(place: object) -> Iterator[None]:
+    """Starts the message of any DemurError in the block with where it happened."""
+    try:
+        yield
+    except DemurError as error:
+        raise DemurError(f"{place}: {error}") from None
+
+
+def one_line(error: object, limit: int = 300) -> str:
+    """A library's message, as part of demur's."""
+    return " ".join(str(error).split())[:limit]
 
 
 def quoted(value: object, limit: int = 60) -> str:

@@ -20,7 +20,6 @@ from demur.inputs.instances import KEY
 from demur.io.files import check_destination, same_file
 from demur.io.sources import list_images, open_listing
 from demur.io.tables.cells import fold
-from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Batch, Table
 from demur.io.tables.writing import format_of, open_writer
 from demur.keywords import takes
@@ -54,25 +53,20 @@ def score(options: ScoreOptions) -> Scored:
         if path != "-":
             check_destination(path, data, model)
     forms = [format_of(path, options.format) for path in paths]
-    limits, prefix, summary = options.maxima, options.prefix, Scored()
+    prefix, summary = options.prefix, Scored()
     with contextlib.ExitStack() as stack:
         if is_url(model):
-            model = stack.enter_context(
-                Client(str(model), on_unreachable=options.on_unreachable or "error")
-            )
+            on_unreachable = options.on_unreachable or "error"
+            model = stack.enter_context(Client(str(model), on_unreachable=on_unreachable))
         if isinstance(model, Client):
-            source = stack.enter_context(
-                _remote_answers(model, data, options, limits, options.key, options.idempotency_key)
-            )
+            source = stack.enter_context(_remote_answers(model, options))
         elif options.key or options.idempotency_key or options.on_unreachable:
             raise DemurError("--key, --idempotency-key and --on-unreachable apply to a URL")
         else:
             loaded = model if isinstance(model, Model) else load(model, options.device)
-            source = stack.enter_context(_local_answers(loaded, data, options, limits))
+            source = stack.enter_context(_local_answers(loaded, options))
         table, has_reviews = source.table, source.has_reviews
-        _refuse_clashes(
-            table.names, _answer_columns(source.empty, prefix, has_reviews), table.label
-        )
+        _refuse_clashes(table, _answer_columns(source.empty, prefix, has_reviews))
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
         advance = stack.enter_context(progress_bar("Scoring", options.quiet))
         for batch, result in source.answers:
@@ -101,10 +95,8 @@ class _Answers(NamedTuple):
 
 
 @contextlib.contextmanager
-def _local_answers(
-    model: Model, data: Any, options: ReadOptions, limits: dict[str, Any]
-) -> Iterator[_Answers]:
-    checked = model.limits(*limits.values())
+def _local_answers(model: Model, options: ScoreOptions) -> Iterator[_Answers]:
+    data, checked = options.data, model.limits(*options.maxima.values())
 
     def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:
         return item[0], model.answer(item[1]).tightened(checked)
@@ -115,14 +107,8 @@ def _local_answers(
 
 
 @contextlib.contextmanager
-def _remote_answers(
-    client: Client,
-    data: Any,
-    options: ReadOptions,
-    limits: dict[str, Any],
-    key: str | None,
-    run: str | None,
-) -> Iterator[_Answers]:
+def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]:
+    data, run = options.data, options.idempotency_key
     try:
         model = client.describe()
     except Unreachable as error:
@@ -132,13 +118,13 @@ def _remote_answers(
             answers = ((b, client.unanswered(failure, len(b.frame))) for b in table.batches)
             yield _Answers(table, answers, empty, True)
         return
-    parameters = client.parameters(**limits)
+    parameters = client.parameters(**options.maxima)
 
     def answer(item: tuple[Batch, Outgoing]) -> tuple[Batch, Predictions]:
         return item[0], client.send(item[1], parameters, run and f"{run} {item[0].numbers[:1]}")
 
     with model.input.open(data, options, model.bytes_per_instance) as source:
-        table, column = source.table, _key_column(source.table, key)
+        table, column = source.table, _key_column(source.table, options.key)
 
         def outgoing(batch: Batch) -> Outgoing:
             rows = source.outgoing(batch)
@@ -154,9 +140,8 @@ def _key_column(table: Table, key: str | None) -> str | None:
     except DemurError:
         if key is None:
             return None
-        raise DemurError(
-            f"--key: no column {quoted(key)}; {suggestion(key, table.names)}"
-        ) from None
+        hint = suggestion(key, table.names)
+        raise DemurError(f"--key: no column {quoted(key)}; {hint}") from None
 
 
 def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list[pl.Series]:
@@ -167,10 +152,10 @@ def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list
             for name in PER_TARGET:
                 values = getattr(result, name)
                 values = np.full(result.prediction.shape, np.nan) if values is None else values
-                several = len(targets) > 1
-                numbers[f"{site}{target}_{name}" if several else name] = (
-                    values[*place, at] if several else values
-                )
+                if len(targets) > 1:
+                    numbers[f"{site}{target}_{name}"] = values[*place, at]
+                else:
+                    numbers[name] = values
         for name in COVARIANCES:
             if (matrices := getattr(result, name)) is not None:
                 for one, other in itertools.combinations(range(len(targets)), 2):
@@ -189,10 +174,10 @@ def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list
     return [column.alias(prefix + column.name) for column in columns]
 
 
-def _refuse_clashes(names: list[str], answers: list[pl.Series], label: str) -> None:
+def _refuse_clashes(table: Table, answers: list[pl.Series]) -> None:
     taken = {fold(column.name) for column in answers}
-    if clashes := [name for name in names if fold(name) in taken]:
+    if clashes := [name for name in table.names if fold(name) in taken]:
         raise DemurError(
-            f"{label} already has {listed(clashes)}, which the output adds; "
+            f"{table.label} already has {listed(clashes)}, which the output adds; "
             "give the new columns a prefix, such as --prefix model_"
         )

@@ -38,10 +38,8 @@ def random_affine(
 ) -> tuple[Tensor, Floats]:
     """Turned, zoomed, shifted and mirrored. `joints` run from -1 to 1 over the central `side`."""
     count, joints = len(images), joints.copy()
-    turn, zoom = (
-        rng.normal(0, TURN_RADIANS * strength, count),
-        np.exp(strength * rng.normal(0.02, ZOOM, count)),
-    )
+    turn = rng.normal(0, TURN_RADIANS * strength, count)
+    zoom = np.exp(strength * rng.normal(0.02, ZOOM, count))
     hand = rng.choice([1] if mirror is None else [1, -1], count)
     cos, sin, shift = np.cos(turn), np.sin(turn), rng.normal(0, SHIFT, (count, 2))
     # From a place in the new image to one in the old.
@@ -79,9 +77,8 @@ def erase_people(
     joints = joints.copy()
     for row in np.flatnonzero(draws < 2 * EMPTIED_SHARE).tolist():
         others = rng.integers(len(images), size=COLLAGE_IMAGES)
-        collage = _collage(
-            scenery[np.where(rng.random(COLLAGE_IMAGES) < rng.random(), others, row)], rng
-        )
+        layers = np.where(rng.random(COLLAGE_IMAGES) < rng.random(), others, row)
+        collage = _collage(scenery[layers], rng)
         painted = (5 * clear[row] - 4).clamp(0, 1)
         if draws[row] < EMPTIED_SHARE:
             painted, joints[row] = 1 - painted, rng.uniform(-0.95, 0.95, joints.shape[1:])

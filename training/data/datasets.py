@@ -48,9 +48,8 @@ def _loaded(loader: Any) -> Any:
     if loader.collate_fn is default_collate:
         if isinstance(sampler, SubsetRandomSampler):
             return Subset(loader.dataset, sorted(map(int, sampler.indices)))
-        if type(sampler) in (SequentialSampler, RandomSampler) and len(sampler) == len(
-            loader.dataset
-        ):
+        plain = type(sampler) in (SequentialSampler, RandomSampler)
+        if plain and len(sampler) == len(loader.dataset):
             return loader.dataset
     raise DemurError(
         "this DataLoader has its own sampler or collate_fn; give a Dataset of its items"

@@ -4,13 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from demur.text.numbers import number
-from demur.text.summary import (
-    NO_BETTER_WORDS,
-    aligned,
-    beats_a_constant,
-    joints_line,
-    percent,
-)
+from demur.text.summary import NO_BETTER_WORDS, aligned, beats_a_constant, joints_line, percent
 
 Figures = dict[str, Any]
 Row = list[str]
@@ -100,16 +94,14 @@ def pixel_table(figures: Figures) -> list[Row]:
 
 def overall_lines(figures: Figures) -> list[str]:
     reasons = [f"{percent(n)} {why}" for why, n in figures["deferred_by_reason"].items() if n]
+    why = f" ({', '.join(reasons)})" if reasons else ""
     lines = [
         f"Measured on {figures['rows']:,} {BASIS[figures['basis']]}.",
-        f"Deferred: {percent(figures['deferred'])}"
-        + f" ({', '.join(reasons)})" * bool(reasons)
-        + ".",
+        f"Deferred: {percent(figures['deferred'])}{why}.",
     ]
     if "risk_accepted" in figures:
-        lines.append(
-            f"Accepted answers outside the tolerance: {percent(figures['risk_accepted'])}."
-        )
+        missed = percent(figures["risk_accepted"])
+        lines.append(f"Accepted answers outside the tolerance: {missed}.")
     if "pck" in figures:
         lines.append(f"{joints_line(figures)}.")
     if "joint_nll" in figures:

@@ -61,15 +61,12 @@ class Fit:
         self._network, self._schedule, self.progress = network, schedule, Progress()
         self._weights: list[Tensor] = [p for p in network.parameters() if p.requires_grad]
         matrices = [m.weight for m in network.trunk.modules() if isinstance(m, MemberLinear)]
-        pretrained_weights = [p for p in network.trunk.pretrained_weights() if p.requires_grad]
-        taken = set(map(id, matrices + pretrained_weights))
+        pretrained = [p for p in network.trunk.pretrained_weights() if p.requires_grad]
+        taken = set(map(id, matrices + pretrained))
         groups = [
             {"params": [p for p in self._weights if id(p) not in taken], "weight_decay": 0.0},
-            {
-                "params": [p for p in pretrained_weights if p.ndim > 1],
-                "weight_decay": PRETRAINED_DECAY,
-            },
-            {"params": [p for p in pretrained_weights if p.ndim <= 1], "weight_decay": 0.0},
+            {"params": [p for p in pretrained if p.ndim > 1], "weight_decay": PRETRAINED_DECAY},
+            {"params": [p for p in pretrained if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self._rates = schedule.rate, schedule.pretrained_rate, schedule.pretrained_rate
         self._muon = MemberMuon(matrices, MUON_DECAY)
@@ -127,16 +124,13 @@ class Fit:
         with torch.no_grad():
             torch._foreach_lerp_(*self._averaged, max(1 / AVERAGE_OVER, 10 / (10 + progress.step)))
             if int(done * schedule.checks) > progress.checks:
-                for kept, buffer in zip(
-                    self._average.buffers(), self._network.buffers(), strict=True
-                ):
+                buffers = zip(self._average.buffers(), self._network.buffers(), strict=True)
+                for kept, buffer in buffers:
                     if not any(kept is averaged for averaged in self._averaged[0]):
                         kept.copy_(buffer)
                 error = error_of(self._average)
-                progress.checks, progress.best = (
-                    int(done * schedule.checks),
-                    min(progress.best, error),
-                )
+                progress.checks = int(done * schedule.checks)
+                progress.best = min(progress.best, error)
                 if error <= progress.best * (1 + schedule.slack):
                     self._kept = copy.deepcopy(self._average.state_dict())
                     progress.kept_step = progress.step

@@ -81,9 +81,8 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
     model_input, layout = manifest.input, manifest.layout
     if isinstance(model_input, TableInput):
         loaded = LoadedTable(data, reading, say).without_corrections()
-        return TableTask(
-            read_for_model(loaded, model_input.columns, manifest.targets), manifest.targets
-        )
+        table = read_for_model(loaded, model_input.columns, manifest.targets)
+        return TableTask(table, manifest.targets)
     if isinstance(layout, Joints) and layout.in_pixels:
         if not is_coco(data):
             raise DemurError("this model's labels come in a COCO keypoints file")
@@ -95,14 +94,11 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
         if isinstance(layout, Map):
             return DepthTask(tables, manifest.targets[0].name, manifest)
         return ImageRegressionTask(tables, [target.column for target in manifest.targets], manifest)
-    if isinstance(layout, Joints) and model_input.name == "joints" and _is_poses(data):
+    lifts = model_input.name == "joints"
+    if lifts and isinstance(layout, Joints) and _is_poses(data):
         return LiftingTask(data, manifest, say)
     if not is_dataset(data):
-        kind = (
-            "an .npz file of poses"
-            if model_input.name == "joints"
-            else "a torch Dataset, from Python"
-        )
+        kind = "an .npz file of poses" if lifts else "a torch Dataset, from Python"
         raise DemurError(f"this model's labels come in {kind}")
     dataset = DatasetTask([data], None, (), manifest)
     if isinstance(model_input, TensorInput) and model_input.table:
@@ -115,10 +111,7 @@ def _is_poses(data: object) -> bool:
 
 
 def _image_table(
-    loaded: LoadedTable,
-    more: list[LoadedTable],
-    asked: ColumnOptions,
-    options: FitOptions,
+    loaded: LoadedTable, more: list[LoadedTable], asked: ColumnOptions, options: FitOptions
 ) -> Task | None:
     frame, markers = loaded.batch.frame, loaded.options.markers
     column = next((name for name in frame.columns if fold(name) == IMAGE), None)

@@ -7,7 +7,7 @@ import polars as pl
 from torch import Tensor
 
 from demur.arrays import Flags, Floats, Indices
-from demur.errors import DemurError, listed, quoted
+from demur.errors import DemurError, errors_at, listed, quoted
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import IMAGE
 from demur.io.files import listed_path
@@ -106,14 +106,11 @@ class DepthTask(ListedImages):
         super().__init__(tables, list(map(labelled, tables)), using)
         self.layout = Map(height=self.input.height, width=self.input.width, depth=True)
         self.target_names, self._maps = [maps.strip()], self.files(maps)
-        remembered = using.targets[0].missing if isinstance(using, Manifest) else ()
-        self._column = NumberColumn(
-            name=maps.strip(), missing=remembered + tables[0].options.markers
-        )
-        found = zip(
-            in_parallel(self._kind, range(len(self))), self._maps, self.fit_only, strict=True
-        )
-        kinds = {kind: path for kind, path, is_correction in found if not is_correction}
+        markers = using.targets[0].missing if isinstance(using, Manifest) else ()
+        markers += tables[0].options.markers
+        self._column = NumberColumn(name=maps.strip(), missing=markers)
+        found = in_parallel(self._kind, range(len(self)))
+        kinds = {found[row]: self._maps[row] for row in np.flatnonzero(~self.fit_only)}
         self.labels_hash = row_hash(repr([path.stat().st_mtime_ns for path in self._maps]).encode())
         if len(kinds) > 1:
             raise DemurError(
@@ -122,7 +119,10 @@ class DepthTask(ListedImages):
             )
 
     def truth(self, rows: Indices) -> Floats:
-        return np.stack(in_parallel(self._depths, rows.tolist())).reshape(len(rows), -1, 1)
+        def depths(row: int) -> Floats:
+            return at_size(self._stored(row), self.layout.shape, self._column)
+
+        return np.stack(in_parallel(depths, rows.tolist())).reshape(len(rows), -1, 1)
 
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
@@ -154,16 +154,10 @@ class DepthTask(ListedImages):
             )
         return "floating-point" if stored.dtype.kind == "f" else "whole-number"
 
-    def _depths(self, row: int) -> Floats:
-        return at_size(self._stored(row), self.layout.shape, self._column)
-
     def _stored(self, row: int) -> np.ndarray:
         path = self._maps[row]
-        try:
-            with readable():
-                return read_map(path.read_bytes())
-        except DemurError as error:
-            raise DemurError(f"{self.places[row]}, {quoted(path.name)}: {error}") from None
+        with errors_at(f"{self.places[row]}, {quoted(path.name)}"), readable():
+            return read_map(path.read_bytes())
 
 
 def names_maps(cells: pl.Series) -> bool:

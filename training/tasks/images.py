@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from demur.arrays import Floats, Indices
-from demur.errors import DemurError, quoted
+from demur.errors import DemurError, one_line, quoted
 from demur.inputs.columns import Rows
 from demur.inputs.image import Box, ImageInput
 from demur.io.images import Photo, readable
@@ -19,6 +19,7 @@ from demur.runtime.environment import require_extra
 from demur.runtime.threads import in_parallel
 from demur.training.options import FitOptions
 from demur.training.tasks.base import Architecture, Recipe, Task, groups_of, row_hash
+from demur.training.tasks.tensors import neck_size
 
 DEFAULT_BACKBONE = "convnext_atto.d2_in1k"
 LARGEST_DEFAULT_SIDE, SMALLEST_SIDE = 256, 32
@@ -62,24 +63,18 @@ class ImageTask(Task):
     def build(self, rows: Indices, options: FitOptions) -> Architecture:
         height, width, masks = self.input.height, self.input.width, options.masks or 1
         throughout = options.dropout_rate if options.dropout_at != "head" else 0
-        stages = _pretrained(
-            options.backbone or DEFAULT_BACKBONE, (height, width), options.pretrained
-        )
-        neck = NeckSize(
-            options.members or 1, options.width or self.neck_width, options.dropout_rate, masks
-        )
+        backbone = options.backbone or DEFAULT_BACKBONE
+        stages = _pretrained(backbone, (height, width), options.pretrained)
+        neck = neck_size(options, self.neck_width)
         try:
             trunk = self.trunk(Backbone(stages, options.pretrained, throughout, masks), neck)
             with torch.no_grad():
                 trunk.eval()(torch.zeros(1, height, width, 3))
         except (RuntimeError, AssertionError, KeyError, ValueError) as error:
-            advice = (
-                "--dropout-at head, " * bool(throughout)
-                + "another --image-size or another --backbone"
-            )
-            why = " ".join(str(error).split())[:200]
+            advice = "--dropout-at head, " * bool(throughout)
             raise DemurError(
-                f"the backbone fails at {width} x {height} ({why}); try {advice}"
+                f"the backbone fails at {width} x {height} ({one_line(error, 200)}); "
+                f"try {advice}another --image-size or another --backbone"
             ) from error
         trunk.foreign = options.backbone not in (None, DEFAULT_BACKBONE)
         trunk.to(memory_format=torch.channels_last)
@@ -155,6 +150,6 @@ def _pretrained(name: str, size: tuple[int, ...], pretrained: bool) -> Any:
         return timm.create_model(name, pretrained=pretrained, features_only=True, **sized)
     except Exception as error:
         raise DemurError(
-            f"--backbone: cannot load {quoted(name)} ({' '.join(str(error).split())[:200]}); "
+            f"--backbone: cannot load {quoted(name)} ({one_line(error, 200)}); "
             "without a network, name a folder that holds the model, or use --no-pretrained"
         ) from error

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from demur.arrays import Floats, Indices
-from demur.errors import DemurError, listed, quoted, suggestion
+from demur.errors import DemurError, errors_at, listed, quoted, suggestion
 from demur.inputs.image import ImageInput
 from demur.io.coco import People
 from demur.io.images import Photo
@@ -53,9 +53,8 @@ class KeypointTask(ImageTask):
             self.layout = Joints(names=people.names, skeleton=people.skeleton, in_pixels=True)
             self.input = ImageInput(height=1, width=1, boxed=True)
             self.choose_input(using, True, 2 * self._windows()[:, 2:])
-            if never := list(
-                np.array(people.names)[np.isnan(self.joints[..., 0]).all(axis=0)].tolist()
-            ):
+            unlabelled = np.isnan(self.joints[..., 0]).all(axis=0)
+            if never := np.array(people.names)[unlabelled].tolist():
                 raise DemurError(f"{self.label}: {listed(never)} is never labelled; remove it")
         self._windows()
         self.target_names = list(AXES[: self.joints.shape[-1]])
@@ -100,10 +99,8 @@ class KeypointTask(ImageTask):
     def _windows(self) -> Floats:
         windows = []
         for size, box, place in zip(self.sizes.tolist(), self.boxes, self.places, strict=True):
-            try:
+            with errors_at(place):
                 windows.append(self.input.window(size, box))
-            except DemurError as error:
-                raise DemurError(f"{place}: {error}") from None
         return np.array(windows)
 
 

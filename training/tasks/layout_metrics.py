@@ -46,18 +46,12 @@ def _map_figures(layout: Map, compared: pl.DataFrame) -> dict[str, Any]:
 
 @figures.register
 def _joint_figures(layout: Joints, compared: pl.DataFrame) -> dict[str, Any]:
-    errors, right = _distances(compared, layout)
+    (errors, right), ranked = _distances(compared, layout), _spearmans(compared, layout)
     by_joint = {
-        name: {"pck": metrics.mean(right[:, at]), "mpjpe": metrics.mean(errors[:, at])} | spearmans
-        for at, (name, spearmans) in enumerate(
-            zip(layout.names, _spearmans(compared, layout), strict=True)
-        )
+        name: {"pck": metrics.mean(right[:, at]), "mpjpe": metrics.mean(errors[:, at])} | ranked[at]
+        for at, name in enumerate(layout.names)
     }
-    means = {
-        name: metrics.mean(np.array([joint[name] for joint in by_joint.values()], float))
-        for name in next(iter(by_joint.values()))
-        if name.startswith("spearman")
-    }
+    means = {n: metrics.mean(np.array([joint[n] for joint in ranked], float)) for n in ranked[0]}
     found = _by_part(pl.concat(metrics.by_target(compared).values()))
     return found | _joint_headlines(layout, compared) | {"joint_mean": means, "joints": by_joint}
 
@@ -91,12 +85,11 @@ def part_levels(lines: pl.DataFrame, part: str) -> tuple[pl.Series, pl.Series]:
 
 
 def _by_part(lines: pl.DataFrame) -> dict[str, Any]:
-    return {"calibration_by_part": {p: _part_errors(lines, p) for p in PARTS if p in lines.columns}}
-
-
-def _part_errors(lines: pl.DataFrame, part: str) -> dict[str, float | None]:
-    before, after = map(metrics.calibration_error, part_levels(lines, part))
-    return {"before": before, "after": after}
+    found = {}
+    for part in (part for part in PARTS if part in lines.columns):
+        before, after = map(metrics.calibration_error, part_levels(lines, part))
+        found[part] = {"before": before, "after": after}
+    return {"calibration_by_part": found}
 
 
 def _pixel_cut_off(lines: pl.DataFrame) -> list[dict[str, float | None]]:
@@ -112,10 +105,8 @@ def _pixel_cut_off(lines: pl.DataFrame) -> list[dict[str, float | None]]:
 
 def _by_joint(compared: pl.DataFrame, name: str, layout: Joints) -> Floats:
     """[rows, joints, axes]"""
-    axes = compared.partition_by("target")
-    return np.stack(
-        [a.sort("row", "site")[name].to_numpy().reshape(-1, layout.count) for a in axes], -1
-    )
+    axes = [axis.sort("row", "site")[name] for axis in compared.partition_by("target")]
+    return np.stack([axis.to_numpy().reshape(-1, layout.count) for axis in axes], -1)
 
 
 def _distances(compared: pl.DataFrame, layout: Joints) -> tuple[Floats, Floats]:
@@ -137,9 +128,8 @@ def _distances(compared: pl.DataFrame, layout: Joints) -> tuple[Floats, Floats]:
 
 def _spearmans(compared: pl.DataFrame, layout: Joints) -> list[dict[str, float | None]]:
     """Of each uncertainty with each joint's error, averaged over the axes, as in Table S6."""
-    errors = np.abs(
-        _by_joint(compared, "prediction", layout) - _by_joint(compared, "truth", layout)
-    )
+    truth, prediction = (_by_joint(compared, name, layout) for name in ("truth", "prediction"))
+    errors = np.abs(prediction - truth)
     spreads = {n: _by_joint(compared, n, layout) for n in metrics.SPREADS if n in compared.columns}
 
     def of(spread: Floats, error: Floats) -> float | None:

@@ -86,9 +86,8 @@ def _pixel_cut_off(curve: list[dict[str, Any]]) -> str:
 
 def _grid(titles: list[str], columns: int, aspect: float) -> tuple[Figure, Any]:
     figure = Figure(figsize=(2.6 * columns, 2.6 * aspect * len(titles)), layout="constrained")
-    grid = figure.subplots(
-        len(titles), columns, squeeze=False, subplot_kw={"xticks": [], "yticks": []}
-    )
+    no_ticks: dict[str, Any] = {"xticks": [], "yticks": []}
+    grid = figure.subplots(len(titles), columns, squeeze=False, subplot_kw=no_ticks)
     for axes, title in zip(grid[:, 0], titles, strict=True):
         axes.set_ylabel(title)
     return figure, grid
@@ -100,6 +99,7 @@ def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure
     outputs, result = model.graph.outputs(read), model.answer(read)
     slope = Units(model.manifest.targets).slope(truth, outputs.windows)
     radius = np.sqrt(stats.chi2.ppf(calibration.level, 2))
+    served = calibration.ellipse_quantile or radius
     figure, grid = _grid(model.graph.parts, len(rows), 1)
     for line, part in zip(grid, model.graph.parts, strict=True):
         variance, scale = getattr(outputs, part), getattr(calibration, f"{part}_scale")
@@ -119,10 +119,7 @@ def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure
             for limb in layout.skeleton:
                 axes.plot(*places[list(limb)].T, color=BLUE, linewidth=1)
             _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.18)
-            served = calibration.ellipse_quantile or radius
-            _draw(
-                axes, places, after[at], served, edgecolor=colour, fill=False, linestyle=":", lw=1.3
-            )
+            _draw(axes, places, after[at], served, edgecolor=colour, fill=False, ls=":", lw=1.3)
             axes.scatter(*truth[at, :, :2].T, 18, "red", marker="x", linewidths=1, zorder=3)
     return figure
 
@@ -137,20 +134,16 @@ def _maps(model: Model, data: Task, rows: Indices) -> Figure:
     result = model.answer(read)
     truth = truth.reshape(result.prediction.shape)
     maps = {"image": read.values} if isinstance(model.manifest.input, ImageInput) else {}
-    maps |= {
-        "truth": truth,
-        "prediction": result.prediction,
-        "error": abs(result.prediction - truth),
-    }
+    maps |= {"truth": truth, "prediction": result.prediction}
+    maps["error"] = abs(result.prediction - truth)
     maps |= {part: getattr(result, part) for part in model.graph.parts}
     figure, grid = _grid(list(maps), len(rows), len(truth[0]) / len(truth[0].T))
     for line, (name, values) in zip(grid, maps.items(), strict=True):
         is_value = name in ("truth", "prediction")
         low, high = np.nanquantile(truth if is_value else values, [0.01, 0.99])
+        colours = "viridis" if is_value else "magma"
         for axes, picture in zip(line, values, strict=True):
-            shown = axes.imshow(
-                picture, "viridis" if is_value else "magma", vmin=low * is_value, vmax=high
-            )
+            shown = axes.imshow(picture, colours, vmin=low * is_value, vmax=high)
         if name != "image":
             figure.colorbar(shown, ax=line, pad=0.01)
     return figure

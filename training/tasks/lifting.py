@@ -43,34 +43,21 @@ class LiftingTask(TensorTask):
         self.label, self.target_names = os.fspath(path), list(AXES)
         arrays = _arrays(self.label)
         joints = arrays.get("joints", np.zeros(0))
-        if (
-            joints.ndim != 3
-            or joints.shape[2] != 3
-            or joints.dtype.kind not in "fiu"
-            or not joints.size
-        ):
+        if joints.shape[2:] != (3,) or joints.dtype.kind not in "fiu" or not joints.size:
             raise DemurError(f"{self.label} needs `joints`: [poses, joints, 3], with y up")
-        names = tuple(
-            map(str, arrays.get("joint_names", [f"joint_{at}" for at in range(joints.shape[1])]))
-        )
-        if len(names) != joints.shape[1]:
-            raise DemurError(
-                f"{self.label}: joint_names must name each of {joints.shape[1]} joints"
-            )
-        keep = np.ones(len(joints), bool)
-        if (
-            (marked := arrays.get("is_val")) is not None
-            and marked.shape == keep.shape
-            and 0 < marked.sum() < len(keep)
-        ):
+        count = joints.shape[1]
+        names = tuple(map(str, arrays.get("joint_names", [f"joint_{at}" for at in range(count)])))
+        if len(names) != count:
+            raise DemurError(f"{self.label}: joint_names must name each of {count} joints")
+        keep, marked = np.ones(len(joints), bool), arrays.get("is_val")
+        if marked is not None and marked.shape == keep.shape and 0 < marked.sum() < len(keep):
             keep = marked.astype(bool) == (manifest is not None)
             say(f"Using the {keep.sum():,} poses that is_val {'marks' if manifest else 'leaves'}.")
         self.numbers, self.fit_only = np.flatnonzero(keep), np.zeros(keep.sum(), bool)
         self._by_pose = {n: a[keep] for n, a in arrays.items() if a.shape == keep.shape}
 
-        limbs = tuple(
-            (int(p), at) for at, p in enumerate(arrays.get("parents", ())) if 0 <= p < len(names)
-        )
+        parents = enumerate(arrays.get("parents", ()))
+        limbs = tuple((int(parent), at) for at, parent in parents if 0 <= parent < count)
         self.layout = Joints(names=names, skeleton=limbs)
         if manifest is not None and isinstance(manifest.layout, Joints):
             self.layout = manifest.layout
@@ -82,11 +69,9 @@ class LiftingTask(TensorTask):
             raise DemurError(f"{self.label}, pose {self.numbers[row]}: it needs all its joints")
         self.row_hashes = np.array([row_hash(p.astype("<f4").tobytes()) for p in joints], np.uint64)
         self._mirror = mirror_order(self.layout.names)
-        self.input = TensorInput(name="joints", shape=(self.layout.count, 2))
         upright = self._joints[len(joints) // 2, :, :2] / self._sizes[len(joints) // 2, 0] * [1, -1]
-        self.input = self.input.model_copy(
-            update={"typical": tuple((upright.ravel() * 5).round() * 10 + 200)}
-        )
+        typical = tuple((upright.ravel() * 5).round() * 10 + 200)
+        self.input = TensorInput(name="joints", shape=(self.layout.count, 2), typical=typical)
         if "subject" in self._by_pose:
             self.groups = self.grouped_by("subject", "--split-by")
 
@@ -109,9 +94,8 @@ class LiftingTask(TensorTask):
         return torch.from_numpy(flat), Units(self.targets).standardise(solid)
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
-        self.targets = [
-            Target(name=axis, center=0, scale=self._sizes[rows].mean() / 3) for axis in AXES
-        ]
+        scale = self._sizes[rows].mean() / 3
+        self.targets = [Target(name=axis, center=0, scale=scale) for axis in AXES]
 
     def build(self, rows: Indices, options: FitOptions) -> Architecture:
         return self.build_around(PoseBody(), rows, options, 256, 4)

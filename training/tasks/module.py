@@ -9,13 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import (
-    ConcatDataset,
-    TensorDataset,
-)
+from torch.utils.data import ConcatDataset, TensorDataset
 
 from demur.arrays import Floats, Indices
-from demur.errors import DemurError
+from demur.errors import DemurError, one_line
 from demur.inputs.columns import Column, NumberColumn, Rows
 from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
@@ -61,26 +58,19 @@ class DatasetTask(TensorTask):
             raise DemurError(
                 f"the module must be a torch.nn.Module, not {type(user.module).__name__}"
             )
+        self._frozen = user is not None and user.trained
         self.numbers = np.arange(len(self._dataset))
         inputs, targets = self._pair(0)
         self._shapes = inputs.shape, targets.shape
         self.layout, count = _layout(targets.shape)
-        self.rows_at_once = int(
-            np.clip(BYTES_AT_ONCE // (4 * inputs.size + 128 * targets.size), 4, 512)
-        )
+        row_bytes = 4 * inputs.size + 128 * targets.size
+        self.rows_at_once = int(np.clip(BYTES_AT_ONCE // row_bytes, 4, 512))
         self.input = TensorInput(shape=inputs.shape)
-        default = (
-            AXES[:count]
-            if isinstance(self.layout, Joints)
-            else [f"target_{at}" for at in range(count)]
-        )
-        self.target_names = list(names) or list(default if count > 1 else ["target"])
+        self.target_names = list(names or _default_names(self.layout, count))
         if manifest is not None:
             self.target_names = [target.name for target in manifest.targets]
-            if (manifest.input.interface(), manifest.layout) != (
-                self.input.interface(),
-                self.layout,
-            ):
+            same_input = manifest.input.interface() == self.input.interface()
+            if not same_input or manifest.layout != self.layout:
                 raise DemurError(
                     "the dataset's inputs or targets have other shapes than the model's"
                 )
@@ -120,7 +110,7 @@ class DatasetTask(TensorTask):
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         read, truth = self.read(rows[: min(SAMPLE_ROWS, 16 * self.rows_at_once)])
-        if self._user is not None and self._user.trained:
+        if self._frozen:
             self.targets = self._error_scales(read.values, truth, options)
             return
         columns = truth.reshape(-1, truth.shape[-1]).T
@@ -138,12 +128,12 @@ class DatasetTask(TensorTask):
         module = self._module()
         with _blaming_the_module():
             example = torch.from_numpy(self.read(rows[:2])[0].values)
-            body = FrozenBody(module, example) if self._user.trained else Body(module)
+            body = FrozenBody(module, example) if self._frozen else Body(module)
             return self.build_around(body, rows, options, 32, 2)
 
     def recipe(self, rows: int, options: FitOptions) -> Recipe:
         batch = min(rows, 128, max(16, self.rows_at_once))
-        most = 1_000 if self._user is not None and self._user.trained else 10_000
+        most = 1_000 if self._frozen else 10_000
         return Recipe(batch, int(np.clip(30 * rows / batch, 1_000, most)), 4e-3, 2e-3)
 
     def _module(self) -> nn.Module:
@@ -152,10 +142,9 @@ class DatasetTask(TensorTask):
         if isinstance(module, torch.jit.ScriptModule):
             raise DemurError("a TorchScript module cannot be exported; give the torch.nn.Module")
         # Weight normalisation leaves computed tensors on a layer, which deepcopy refuses.
-        computed = [
-            v for layer in module.modules() for v in vars(layer).values() if isinstance(v, Tensor)
-        ]
-        return copy.deepcopy(module, {id(v): v.detach().clone() for v in computed}).cpu().float()
+        fields = (value for layer in module.modules() for value in vars(layer).values())
+        computed = {id(v): v.detach().clone() for v in fields if isinstance(v, Tensor)}
+        return copy.deepcopy(module, computed).cpu().float()
 
     def _error_scales(self, inputs: np.ndarray, truth: Floats, options: FitOptions) -> list[Target]:
         """A power of two near the usual error: dividing by it and multiplying back is exact."""
@@ -193,6 +182,12 @@ class DatasetTask(TensorTask):
             ) from error
 
 
+def _default_names(layout: Layout, count: int) -> Sequence[str]:
+    if isinstance(layout, Joints):
+        return AXES[:count]
+    return [f"target_{at}" for at in range(count)] if count > 1 else ["target"]
+
+
 def _layout(shape: tuple[int, ...]) -> tuple[Layout, int]:
     """The layout and the number of targets that a target of this shape stands for."""
     shape = tuple(size for size in shape if size != 1)
@@ -213,7 +208,7 @@ def _blaming_the_module() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
-        why = " ".join(str(error).split())[:300]
+        why = one_line(error)
         raise DemurError(
             f"the module must take a float32 batch and give one tensor: {why}"
         ) from error

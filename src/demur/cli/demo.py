@@ -35,11 +35,10 @@ def run(folder: str, port: int | None) -> None:
         model = train(data, path, target="distance_m", method=method)
         click.echo("\n".join(summary.held_out_lines(model.manifest)))
 
-    click.echo(f"\n$ demur serve {folder} --reviews {data.with_name('reviews.db')}")
     reviews = ["--reviews", str(data.with_name("reviews.db"))]
-    with local_server(
-        [*paths, *reviews], _usual_or_free_port() if port is None else port
-    ) as server:
+    click.echo(f"\n$ demur serve {folder} {' '.join(reviews)}")
+    port = _usual_or_free_port() if port is None else port
+    with local_server([*paths, *reviews], port) as server:
         instances = [dict(zip(model.columns, case, strict=True)) for case in CASES.values()]
         for title, instance in zip(CASES, instances, strict=True):
             click.echo(f"\n{title}")
@@ -56,14 +55,8 @@ def run(folder: str, port: int | None) -> None:
             with contextlib.suppress(KeyboardInterrupt):
                 server.process.wait()
         else:
-            again = [
-                str(Path(sys.executable).with_name("demur")),
-                "serve",
-                folder,
-                *reviews,
-                "--port",
-            ]
-            command = shlex.join([*again, server.url.rpartition(":")[2]])
+            program, used = str(Path(sys.executable).with_name("demur")), server.url.split(":")[2]
+            command = shlex.join([program, "serve", folder, *reviews, "--port", used])
             click.echo(f"after starting the server again:\n  {command}")
 
 

@@ -109,9 +109,8 @@ def cancel(
         raise DemurError("choose the cases with --version or --older-than-days, or else say --all")
     before = time.time() - 86_400 * (older_than_days or 0)
     with contextlib.closing(Store(database, create=False)) as store:
-        count = store.cancel(
-            Outcome("cancelled", "operator"), only_model(store, model), version, before
-        )
+        model = only_model(store, model)
+        count = store.cancel(Outcome("cancelled", "operator"), model, version, before)
     click.echo(f"Cancelled {count:,} cases.")
 
 

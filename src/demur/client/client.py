@@ -116,11 +116,6 @@ class Client:
             model = self.describe()
         except Unreachable as error:
             return self.unanswered(error, _count(rows))
-        asked = {
-            "max_aleatoric": max_aleatoric,
-            "max_epistemic": max_epistemic,
-            "max_uncertainty": max_uncertainty,
-        }
         outgoing = model.input.outgoing(rows)
         if keys is not None:
             if len(keys := list(keys)) != len(outgoing.keys):
@@ -129,7 +124,12 @@ class Client:
         if on_invalid == "error" and outgoing.problems:
             row, problem = min(outgoing.problems.items())
             raise DemurError(problem.at(f"instance {row}"))
-        parameters = self.parameters(**asked) | {"dry_run": dry_run, "on_invalid": on_invalid}
+        parameters = self.parameters(
+            max_aleatoric=max_aleatoric,
+            max_epistemic=max_epistemic,
+            max_uncertainty=max_uncertainty,
+        )
+        parameters |= {"dry_run": dry_run, "on_invalid": on_invalid}
         return self.send(outgoing, parameters, idempotency_key)
 
     def review(self, review_id: str) -> dict[str, Any]:
@@ -144,13 +144,11 @@ class Client:
 
     def label(self, values: Mapping[Any, Any]) -> int:
         """Sends real values by key, and returns how many open cases they closed."""
-        name, labels = (
-            self.describe().name,
-            [{"key": _plain_key(k), "value": v} for k, v in values.items()],
-        )
-        step = self.describe().layout.labels_per_request
+        model = self.describe()
+        labels = [{"key": _plain_key(k), "value": v} for k, v in values.items()]
+        step = model.layout.labels_per_request
         bodies = (
-            _encode({"model": name, "labels": labels[at : at + step]})
+            _encode({"model": model.name, "labels": labels[at : at + step]})
             for at in range(0, len(labels), step)
         )
         return sum(self._connection.ask("/v1/reviews/labels", body)["closed"] for body in bodies)
@@ -159,9 +157,8 @@ class Client:
         """Checked here, because JSON would turn a NaN into no limit at all."""
         model = self.describe()
         limits_for([target.name for target in model.targets], model.parts, **limits)
-        return {"on_invalid": "defer"} | {
-            n: limit for n, limit in limits.items() if limit is not None
-        }
+        given = {name: limit for name, limit in limits.items() if limit is not None}
+        return {"on_invalid": "defer"} | given
 
     def send(
         self, outgoing: Outgoing, parameters: dict[str, Any], idempotency_key: str | None
@@ -202,10 +199,8 @@ def _chunks(outgoing: Outgoing, model: Described) -> Iterator[list[bytes]]:
         if key is not None and (text := _plain_key(key)) is not None:
             instance.setdefault(KEY, text)
         if len(encoded := _encode(instance)) > room:
-            outgoing.problems[row] = Problem(
-                None, f"it is over the service's limit of {room:,} bytes"
-            )
-            encoded = _encode({"unreadable": str(outgoing.problems[row])})
+            problem = Problem(None, f"it is over the service's limit of {room:,} bytes")
+            outgoing.problems[row], encoded = problem, _encode({"unreadable": str(problem)})
         if len(chunk) == most or size + len(encoded) > room:
             yield chunk
             chunk, size = [], 0
@@ -218,9 +213,8 @@ def _chunks(outgoing: Outgoing, model: Described) -> Iterator[list[bytes]]:
 def _gathered(answers: list[Answer], model: Described | None, certified: bool) -> Predictions:
     """Without the model's description, each field is one NaN for each row."""
     targets = [target.name for target in model.targets] if model else ["target"]
-    layout, parts = (
-        (model.layout, model.parts) if model else (Numbers(), ("aleatoric", "epistemic"))
-    )
+    layout = model.layout if model else Numbers()
+    parts = model.parts if model else ("aleatoric", "epistemic")
     shape = (*layout.shape, *[len(targets)] * (len(targets) > 1))
     codes = np.array(
         [REASONS.index(a.reason) if a.defer == bool(a.reason) else INVALID for a in answers],

@@ -60,12 +60,10 @@ class Connection:
         kind: Any = Any,
     ) -> Any:
         """GET, or POST if there is a body. The reply is JSON of this `kind`."""
-        url, sent = self.base + path, {"Content-Type": "application/json"} | self.headers
+        url, method = self.base + path, "GET" if body is None else "POST"
+        headers = {"Content-Type": "application/json"} | self.headers | (headers or {})
         try:
-            method = "GET" if body is None else "POST"
-            reply = self._pool.request(
-                method, url, body, headers=sent | (headers or {}), redirect=False
-            )
+            reply = self._pool.request(method, url, body, headers=headers, redirect=False)
         except urllib3.exceptions.LocationValueError as error:
             raise DemurError(f"{self.base} is not a URL") from error
         except urllib3.exceptions.HTTPError as error:

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.errors import DemurError, quoted
+from demur.errors import DemurError, errors_at, quoted
 from demur.inputs.columns import Problem, Record, Rows, match_names
 from demur.inputs.encoding import Encoded
 from demur.inputs.instances import KEY
@@ -173,10 +173,8 @@ class Input(Record):
         listing = self.listing(data, options)
         with open_listing(listing, data, options) as table:
             table.batches = in_small_batches(table.batches, bytes_each)
-            try:
+            with errors_at(table.label):
                 column = "" if listing else match_names([self.name], table.names)[0]
-            except DemurError as error:
-                raise DemurError(f"{table.label}: {error}") from None
 
             def instances(batch: "Batch") -> list[Any]:
                 if listing:

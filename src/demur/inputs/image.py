@@ -173,9 +173,8 @@ class ImageInput(Input):
         return _SHAPE
 
     def instance_schema(self) -> Json:
-        box = array_schema({"type": "number"}, 4) | {
-            "description": "x, y, width and height, in pixels"
-        }
+        box = array_schema({"type": "number"}, 4)
+        box["description"] = "x, y, width and height, in pixels"
         image = object_schema({"b64": {"type": "string"}})
         return object_schema({IMAGE: image}, **({"box": box} if self.boxed else {}))
 
@@ -188,9 +187,8 @@ class ImageInput(Input):
 
     def to_json(self, instance: Any) -> Json:
         content, box = _file_and_box(instance)
-        return {self.name: {"b64": base64.b64encode(content).decode()}} | (
-            {"box": box} if box else {}
-        )
+        image = {"b64": base64.b64encode(content).decode()}
+        return {self.name: image} | ({"box": box} if box else {})
 
     def words(self) -> str:
         part = "a square around the box" if self.boxed else "the whole image"
@@ -240,10 +238,8 @@ def _file_and_box(instance: Any) -> tuple[bytes, Box | None]:
         if isinstance(source, bytes):
             return source, box
         photo = Photo(source)
-        width, height = photo.upright_size()
-        Image.fromarray(photo.whole(width, height)).save(
-            file := io.BytesIO(), "PNG", compress_level=1
-        )
+        upright = Image.fromarray(photo.whole(*photo.upright_size()))
+        upright.save(file := io.BytesIO(), "PNG", compress_level=1)
         return file.getvalue(), box
 
 

@@ -66,10 +66,8 @@ class TensorInput(Input):
                 values[:] = self._numbers(instances, values.shape)
             except DemurError:
                 for row, instance in enumerate(instances):
+                    array = instance.get(self.name) if isinstance(instance, Mapping) else instance
                     try:
-                        array = (
-                            instance.get(self.name) if isinstance(instance, Mapping) else instance
-                        )
                         values[row] = self._numbers(array, self.shape)
                     except DemurError as error:
                         problems[row] = Problem(None, str(error))

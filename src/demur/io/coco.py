@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Flags, Floats, Indices
-from demur.errors import DemurError, listed, quoted
+from demur.errors import DemurError, errors_at, listed, quoted
 from demur.inputs.image import BOX_MARGIN, SMALLEST_BOX, Box
 from demur.io.files import listed_path
 
@@ -87,9 +87,8 @@ class People:
         every = [self, *others]
         lists: Any = {name: [x for own in every for x in getattr(own, name)] for name in _LISTS}
         solid = None if self.solid is None else np.concatenate([own.solid for own in every])
-        return replace(
-            self, joints=np.concatenate([own.joints for own in every]), solid=solid, **lists
-        )
+        joints = np.concatenate([own.joints for own in every])
+        return replace(self, joints=joints, solid=solid, **lists)
 
     def check_sizes(self, sizes: np.ndarray) -> None:
         """Labels made on a turned or resized copy of an image would all be in the wrong place."""
@@ -136,10 +135,8 @@ def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> Peop
     folder, rows = Path(path).parent if images is None else Path(images), []
     for number, annotation in enumerate(file.annotations, 1):
         if str(annotation.get("category_id", posed[0].id)) in kinds:
-            try:
+            with errors_at(_place(label, number, annotation)):
                 rows.append((number, *_person(annotation, by_id, folder, len(names))))
-            except DemurError as error:
-                raise DemurError(f"{_place(label, number, annotation)}: {error}") from None
     if not rows:
         raise DemurError(f"{label} has no annotation with keypoints")
     numbers, records, paths, boxes, joints, solid = map(list, zip(*rows, strict=True))
@@ -163,17 +160,16 @@ def as_coco(
     for number, person in enumerate(people, 1):
         rest = dict(person)
         (width, height), joints, box = rest.pop("size"), rest.pop("joints"), rest.pop("box")
-        images.append(
-            {"id": number, "file_name": rest.pop("image"), "width": width, "height": height}
-        )
+        name = rest.pop("image")
+        images.append({"id": number, "file_name": name, "width": width, "height": height})
         if box is None:
             # The box whose window is the one that the model took of the whole image.
             side = max(width, height) / BOX_MARGIN
             across, down = min(side, width), min(side, height)
             box = (width - across) / 2, (height - down) / 2, across, down
-        keys = {"keypoints": joints[:, :2]} | (
-            {SOLID_KEYS[0]: joints} if joints.shape[1] > 2 else {}
-        )
+        keys = {"keypoints": joints[:, :2]}
+        if joints.shape[1] > 2:
+            keys[SOLID_KEYS[0]] = joints
         for key, points in keys.items():
             known = ~np.isnan(points).any(axis=1, keepdims=True)
             rest[key] = np.where(known, np.c_[points, 2 * known], 0).ravel().tolist()
@@ -186,11 +182,9 @@ def as_coco(
 def _person(
     annotation: dict[str, Any], images: dict[str, dict[str, Any]], folder: Path, count: int
 ) -> tuple[dict[str, Any], Path, Box | None, Floats, Floats]:
-    image = images.get(str(annotation.get("image_id")), {})
+    image = images.get(str(image_id := annotation.get("image_id")), {})
     if not isinstance(name := image.get("file_name"), str):
-        raise DemurError(
-            f"no image with a file_name has the id {quoted(annotation.get('image_id'))}"
-        )
+        raise DemurError(f"no image with a file_name has the id {quoted(image_id)}")
     joints = _points(annotation.get("keypoints"), count, 2, "keypoints")
     key = next((key for key in SOLID_KEYS if annotation.get(key)), SOLID_KEYS[0])
     box = _box(annotation["bbox"]) if annotation.get("bbox") else None
@@ -228,11 +222,10 @@ def _points(given: Any, count: int, axes: int, key: str) -> Floats:
     if points.shape[1] not in (axes, axes + 1):
         raise DemurError(f"{key} must hold {axes + 1} numbers for each of {count} joints")
     known = np.isfinite(points).all(axis=1)
-    known &= (
-        points[:, axes] > 0
-        if points.shape[1] > axes
-        else (axes == 3) | ~(np.isin(points[:, 0], (0, -1)) & (points[:, 0] == points[:, 1]))
-    )
+    if points.shape[1] > axes:
+        known &= points[:, axes] > 0
+    elif axes == 2:
+        known &= ~(np.isin(points[:, 0], (0, -1)) & (points[:, 0] == points[:, 1]))
     return np.where(known[:, None], points[:, :axes], np.nan)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,23 +53,6 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def model_files(paths: Sequence[PathLike]) -> list[Path]:
-    """The files named, and the model files in any folder named."""
-    found = []
-    for path in map(Path, paths):
-        if not (inside := files_in(path)):
-            raise DemurError(f"there is no .onnx file in {path}")
-        found += inside
-    return found
-
-
-def files_in(path: Path) -> list[Path]:
-    try:
-        return sorted(path.glob("[!.]*.onnx")) if path.is_dir() else [path]
-    except OSError:
-        return [path]
 
 
 def listed_path(folder: Path, name: str) -> Path:

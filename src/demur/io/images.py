@@ -19,21 +19,9 @@ from demur.errors import DemurError
 from demur.inputs.columns import NumberColumn
 
 FORMATS = ("JPEG", "PNG", "WEBP")
+_READ_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp"
 # Other formats too, so that a file in one is refused and not passed over.
-SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".heic",
-    ".heif",
-    ".tif",
-    ".tiff",
-)
+SUFFIXES = (*_READ_SUFFIXES, ".avif", ".bmp", ".gif", ".heic", ".heif", ".tif", ".tiff")
 MOST_PIXELS = 64_000_000
 # Fills what a window takes from beyond the image: the usual mean colour of photographs.
 PADDING = 124, 116, 104
@@ -67,10 +55,8 @@ class Photo:
             width, height = self._image.size
             if not 0 < width * height <= MOST_PIXELS:
                 raise DemurError(_too_large(f"{width:,} x {height:,} pixels"))
-            self.area, self.format = (
-                width * height,
-                str(self._image.format).lower().replace("mpo", "jpeg"),
-            )
+            self.area = width * height
+            self.format = str(self._image.format).lower().replace("mpo", "jpeg")
 
     def upright_size(self) -> tuple[int, int]:
         """A PNG may keep its orientation after its pixels, so this can decode it."""

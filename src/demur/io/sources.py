@@ -46,9 +46,8 @@ def list_images(data: Any, options: ReadOptions) -> Listing | None:
         }
         columns["box"] = [json.dumps(box) for box in people.boxes]
         pairs = zip(people.paths, people.boxes, strict=True)
-        return Listing(
-            os.fspath(data), columns, [{"image": path, "box": box} for path, box in pairs]
-        )
+        instances = [{"image": path, "box": box} for path, box in pairs]
+        return Listing(os.fspath(data), columns, instances)
     path = Path(data) if isinstance(data, str | os.PathLike) else None
     if path is None or not (path.is_dir() or path.suffix.lower() in SUFFIXES):
         return None
@@ -65,7 +64,6 @@ def in_small_batches(batches: Iterator[Batch], bytes_each: int) -> Iterator[Batc
         for start in range(0, max(count, 1), rows):
             broken = {r - start: why for r, why in batch.broken.items() if 0 <= r - start < rows}
             share = done + (batch.done - done) * min(1, (start + rows) / max(count, 1))
-            yield Batch(
-                batch.frame.slice(start, rows), batch.numbers[start : start + rows], broken, share
-            )
+            numbers = batch.numbers[start : start + rows]
+            yield Batch(batch.frame.slice(start, rows), numbers, broken, share)
         done = batch.done

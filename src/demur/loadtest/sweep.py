@@ -11,7 +11,6 @@ import msgspec
 from demur.client.client import Described
 from demur.client.transport import Connection, is_url, model_path
 from demur.errors import DemurError
-from demur.io.tables.options import ReadOptions
 from demur.loadtest.generator import generate
 from demur.loadtest.results import Measurement, measurement
 from demur.local_server import local_server
@@ -44,11 +43,7 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
             path = f"{model_path(manifest['name'])}:predict"
             send = functools.partial(generate, service.base + path, service.headers)
             model = Described.model_validate(manifest)
-            instances = (
-                from_table(model, options.data, options)
-                if options.data
-                else model.input.load_test_instances()
-            )
+            instances = _instances(model, options)
             most = min(model.max_instances, model.input.load_test_batch)
             sizes = asked_sizes or {min(size, most) for size in batch_sizes}
             plan = list(itertools.product(sorted(sizes), concurrency))
@@ -63,9 +58,11 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
     return measured
 
 
-def from_table(model: Described, data: str, options: ReadOptions) -> list[Instance]:
-    """The table's first rows, as a client would send them."""
-    with model.input.open(data, options, model.bytes_per_instance) as source:
+def _instances(model: Described, options: BenchOptions) -> list[Instance]:
+    """The first rows of --data, as a client would send them, or else made-up ones."""
+    if not options.data:
+        return model.input.load_test_instances()
+    with model.input.open(options.data, options, model.bytes_per_instance) as source:
         outgoing = source.outgoing(batch := next(source.table.batches))
         most = max(MOST_BODIES, 2 * model.input.instances_per_request)
         instances = list(itertools.islice(outgoing.instances, most))

@@ -82,10 +82,8 @@ class Joints(Layout):
             spread = np.hypot.reduce([answer[part] for part in PARTS if part in answer])
             matrices = [answer[n] for part in PARTS if (n := f"{part}_covariance") in answer]
             shapes = axes_of(spread, np.sum(matrices, axis=0) if matrices else None)
-            places, ellipses = (
-                answer["prediction"].tolist(),
-                (shapes * (radius, radius, 1)).tolist(),
-            )
+            places = answer["prediction"].tolist()
+            ellipses = (shapes * (radius, radius, 1)).tolist()
         else:
             # They wait along the top edge until they are placed.
             count = self.count

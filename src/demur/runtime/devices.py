@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from demur.arrays import Singles
-from demur.errors import DemurError
+from demur.errors import DemurError, one_line
 from demur.runtime.environment import require_one_onnxruntime
 
 Session = Any
@@ -50,7 +50,7 @@ def cuda_session(graph: bytes, cpu: Session) -> Session:
         names = [output.name for output in cpu.get_outputs()]
         check_parity(inputs, names, cpu.run(names, feed), session.run(names, feed), "the CPU's")
     except Exception as error:
-        raise DemurError(" ".join(str(error).split())[:300]) from error
+        raise DemurError(one_line(error)) from error
     return session
 
 

@@ -54,16 +54,13 @@ class Runner:
                 raise DemurError(f"CUDA was asked for, but {error}; use --device auto") from error
             self.why_not_cuda = str(error)
 
-    @property
-    def slice_rows(self) -> int:
-        return max(1, SLICE_BYTES[self.device] // self.manifest.bytes_per_instance)
-
     def probe(self, rows: int) -> Tensors:
         """Random inputs that the graph takes."""
         return devices.probe_inputs(self._session, rows)
 
     def run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
-        rows, step = len(next(iter(inputs.values()))), self.slice_rows
+        rows = len(next(iter(inputs.values())))
+        step = max(1, SLICE_BYTES[self.device] // self.manifest.bytes_per_instance)
         if not rows:
             filler = self._run(self.probe(1), names)
             return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
