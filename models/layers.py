@@ -30,8 +30,6 @@ class FixedMaskDropout(nn.Module):
     ONNX Runtime deletes its own Dropout operator, and an answer must not vary between calls.
     """
 
-    masks: Tensor
-
     def __init__(self, features: int, rate: float, samples: int) -> None:
         super().__init__()
         self.rate = rate
@@ -39,7 +37,7 @@ class FixedMaskDropout(nn.Module):
         # Stratified, so that every unit is dropped from its fair share of the masks.
         strata = torch.rand(samples, 1, features).argsort(dim=0)
         kept = (strata + torch.rand(1, 1, features)) / samples >= rate
-        self.register_buffer("masks", kept / (1 - rate))
+        self.masks = nn.Buffer(kept / (1 - rate))
 
     def forward(self, features: Tensor) -> Tensor:
         if self.training:

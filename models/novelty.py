@@ -25,14 +25,6 @@ class TableNovelty(nn.Module):
     judged by its distance to the nearest cluster of training rows, which finds gaps.
     """
 
-    checks: Tensor
-    check_bias: Tensor
-    whitening: Tensor
-    clusters: Tensor
-    cluster_bias: Tensor
-    missing: Tensor | None
-    imputation: Tensor | None
-
     def __init__(
         self,
         checks: Affine,
@@ -44,13 +36,13 @@ class TableNovelty(nn.Module):
     ) -> None:
         """`missing` copies each flag to its number's place, and `imputation` fills that place."""
         super().__init__()
-        self.register_buffer("checks", checks.weight)
-        self.register_buffer("check_bias", checks.bias)
-        self.register_buffer("whitening", whitening)
-        self.register_buffer("clusters", -2 * whitening @ centres.T)
-        self.register_buffer("cluster_bias", centres.square().sum(1) + floor)
-        self.register_buffer("missing", missing)
-        self.register_buffer("imputation", imputation)
+        self.checks = nn.Buffer(checks.weight)
+        self.check_bias = nn.Buffer(checks.bias)
+        self.whitening = nn.Buffer(whitening)
+        self.clusters = nn.Buffer(-2 * whitening @ centres.T)
+        self.cluster_bias = nn.Buffer(centres.square().sum(1) + floor)
+        self.missing = None if missing is None else nn.Buffer(missing)
+        self.imputation = None if imputation is None else nn.Buffer(imputation)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         """The row's score [rows], and each number's two scores [rows, 2 x numbers]."""
@@ -68,13 +60,10 @@ class TableNovelty(nn.Module):
 class FeatureNovelty(nn.Module):
     """The Mahalanobis distance of a trunk's pooled features."""
 
-    centre: Tensor
-    whitening: Tensor
-
     def __init__(self, centre: Tensor, whitening: Tensor) -> None:
         super().__init__()
-        self.register_buffer("centre", centre)
-        self.register_buffer("whitening", whitening)
+        self.centre = nn.Buffer(centre)
+        self.whitening = nn.Buffer(whitening)
 
     def forward(self, pooled: Tensor) -> tuple[Tensor, None]:
         white = (pooled - self.centre) @ self.whitening

@@ -72,17 +72,14 @@ class FrozenBody(Body):
 class Standardiser(nn.Module):
     """On the last axis."""
 
-    centre: Tensor
-    gain: Tensor
-
     def __init__(self, sample: Tensor, shared_gain: bool = False) -> None:
         """A `shared_gain` does not blow up a feature that happens to be quiet in the sample."""
         super().__init__()
         sample = sample.flatten(0, -2).double()
         spread = sample.std(0)
         spread = spread.square().mean().sqrt().expand_as(spread) if shared_gain else spread
-        self.register_buffer("centre", sample.mean(0).float())
-        self.register_buffer("gain", torch.where(spread > 0, 1 / spread, 1).float())
+        self.centre = nn.Buffer(sample.mean(0).float())
+        self.gain = nn.Buffer(torch.where(spread > 0, 1 / spread, 1).float())
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.centre) * self.gain
@@ -97,7 +94,7 @@ class TensorTrunk(Trunk):
         self.body, self.sites = body, sites
         self.foreign, self.fixed_predictions = body.module is not None, isinstance(body, FrozenBody)
         self.small = math.prod(sample.shape[1:]) <= SMALL_INPUT
-        self.register_buffer("unit", unit)
+        self.unit = nn.Buffer(unit)
         with torch.no_grad():
             sample = body.prepare(sample)
             first = body.eval()(sample[:2]).features
@@ -121,9 +118,8 @@ class TensorTrunk(Trunk):
         pooled = summary
         if not self.small:
             pooled = torch.cat([summary, features.mean(1) if self.dense else features], dim=1)
-        values = self.neck(
-            (torch.cat([features, summary], 1) if self.sees_inputs else features)[None]
-        )
+        joined = torch.cat([features, summary], 1) if self.sees_inputs else features
+        values = self.neck(joined[None])
         if self.dense:
             values = spread_over_pixels(values, seen.features.shape[2:], self.sites)
         elif self.by_site is not None:
@@ -158,9 +154,7 @@ class TensorTrunk(Trunk):
 
 @contextlib.contextmanager
 def _watching(layers: list[Any], note: Callable[[nn.Module, Any], None]) -> Iterator[None]:
-    hooks = [layer.register_forward_pre_hook(note) for layer in layers]
-    try:
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(note))
         yield
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -70,9 +70,6 @@ class TableTrunk(Trunk):
     fine detail only where the data asks for it. Gates fold into the weights at export.
     """
 
-    gate_costs: Tensor
-    selector: Tensor
-
     def __init__(
         self,
         inputs: int,
@@ -89,14 +86,14 @@ class TableTrunk(Trunk):
         ladder = _geometric(LOWEST_FREQUENCY, HIGHEST_FREQUENCY, FREQUENCIES)[:count]
         frequencies = ladder * (0.1 * torch.randn(self.numbers, count)).exp()
         self.frequencies = nn.Parameter(frequencies)
-        self.register_buffer("selector", torch.eye(inputs)[:, : self.numbers, None])
+        self.selector = nn.Buffer(torch.eye(inputs)[:, : self.numbers, None])
         wave_gates = (1 / (1 + frequencies)).flatten().repeat(2)
         gates = torch.cat([torch.ones(inputs), wave_gates])
         self.gates = nn.Parameter(gates.repeat(members, 1)[..., None])
         strengths = _geometric(*PENALTIES, members) if members > 1 else torch.tensor([0.1])
         is_wave = torch.arange(len(gates)) >= inputs
         costs = strengths[:, None] * is_wave / (2 * members * math.sqrt(rows))
-        self.register_buffer("gate_costs", costs[..., None])
+        self.gate_costs = nn.Buffer(costs[..., None])
         self.first = MemberLinear(members, len(gates), width)
         self.hidden = nn.ModuleList(
             MemberLinear(members, width, width) for _ in range(TABLE_DEPTH - 1)

@@ -26,9 +26,6 @@ REACH = 4.0
 class Backbone(nn.Module):
     """The stages of a timm feature extractor, from the finest to the coarsest."""
 
-    gain: Tensor
-    offset: Tensor
-
     def __init__(
         self, stages: Any, pretrained: bool, dropout: float = 0.0, samples: int = 1
     ) -> None:
@@ -42,8 +39,8 @@ class Backbone(nn.Module):
         described = described[self.skipped :]
         self.channels: list[int] = [stage["num_chs"] for stage in described]
         mean, spread = (torch.tensor(stages.pretrained_cfg[key]) for key in ("mean", "std"))
-        self.register_buffer("gain", 1 / (255 * spread))
-        self.register_buffer("offset", -mean / spread)
+        self.gain = nn.Buffer(1 / (255 * spread))
+        self.offset = nn.Buffer(-mean / spread)
         self.channels_last = getattr(stages, "output_fmt", None) == "NHWC"
         self.dropouts = nn.ModuleList()
         modules = {_plain(name): module for name, module in stages.named_modules()}
@@ -108,7 +105,6 @@ class Pyramid(nn.Module):
 class ImageTrunk(Trunk):
     """A backbone and a pyramid. A subclass reads the pyramid's map for its task."""
 
-    places: Tensor
     width: int
     """Of the features."""
     takes_half_precision = True
@@ -118,7 +114,7 @@ class ImageTrunk(Trunk):
         self.backbone, self.size = backbone, size
         grid = -(-size[0] // FINEST_STRIDE), -(-size[1] // FINEST_STRIDE)
         self.pyramid = Pyramid(backbone.channels, grid)
-        self.register_buffer("places", cell_centres(grid))
+        self.places = nn.Buffer(cell_centres(grid))
 
     def forward(self, images: Tensor) -> Features:
         with self.precision(images):
@@ -162,22 +158,19 @@ class PixelTrunk(ImageTrunk):
 class JointTrunk(ImageTrunk):
     """A heatmap gives each joint's place. The head reads the heatmap's shape and what is there."""
 
-    powers: Tensor
-    leeway: Tensor
-
     def __init__(
         self, backbone: Backbone, size: tuple[int, int], neck: NeckSize, joints: int, axes: int
     ) -> None:
         super().__init__(backbone, size)
         width, places = self.pyramid.width, REACH * self.places
-        self.neck, self.axes, self.places = Neck(width + 9, neck), axes, places
+        self.neck, self.axes, self.places = Neck(width + 9, neck), axes, nn.Buffer(places)
         self.width = neck.width + 2
         self.cell = 2 * REACH / self.pyramid.size[0]
         self.filters = nn.Parameter(torch.randn(joints, width) / (2 * width**0.5))
         self.identity = nn.Parameter(0.5 * torch.randn(joints, width))
         # Left free, the head would pull x and y off the heatmap's peak, towards its mean.
-        self.register_buffer("leeway", torch.tensor([self.cell / 4] * 2 + [2 * REACH] * (axes - 2)))
-        self.register_buffer("powers", torch.cat([places, places**2, places.prod(1, True)], 1))
+        self.leeway = nn.Buffer(torch.tensor([self.cell / 4] * 2 + [2 * REACH] * (axes - 2)))
+        self.powers = nn.Buffer(torch.cat([places, places**2, places.prod(1, True)], 1))
 
     def read(self, cells: Tensor, pooled: Tensor) -> Features:
         logs = (self.filters @ cells).log_softmax(-1)

@@ -147,9 +147,8 @@ def _still_works(model: Model) -> bool:
     try:
         model.predict(model.manifest.input.example_instance())
     except Exception as error:
-        log.critical(
-            "A model no longer runs", extra=with_fields(model=model.name, why=str(error)[:500])
-        )
+        fields = with_fields(model=model.name, why=str(error)[:500])
+        log.critical("A model no longer runs", extra=fields)
         return False
     return True
 

@@ -72,29 +72,24 @@ def _response(description: str, kind: type) -> Schema:
     return {"description": description, "content": {JSON: {"schema": _reference(kind)}}}
 
 
+def _post(tag: str, request: Schema, responses: Schema, **details: Any) -> Schema:
+    body = {"required": True, "content": {JSON: request}}
+    return {"post": {"tags": [tag], **details, "requestBody": body, "responses": responses}}
+
+
 def _any_model() -> Schema:
     body = {"type": "object", "properties": {"instances": {"type": "array", "items": {}}}}
     name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
-    operation = {
-        "tags": ["predict"],
-        "description": "GET /v1/models/{name} gives the model's inputs and an example.",
-        "parameters": [name],
-        "requestBody": {"required": True, "content": {JSON: {"schema": body}}},
-        "responses": {"200": _response("One answer for each instance.", PredictReply)},
-    }
-    return {"post": operation}
+    responses = {"200": _response("One answer for each instance.", PredictReply)}
+    about = "GET /v1/models/{name} gives the model's inputs and an example."
+    return _post("predict", {"schema": body}, responses, description=about, parameters=[name])
 
 
 def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
-    operation = {
-        "tags": [tag],
-        "summary": f"Predict with {model.name}",
-        "description": f"{method_line(model.manifest)}\n\n{policy_line(model.manifest)}",
-        "requestBody": {"required": True, "content": {JSON: request}},
-        "responses": {"200": _response("One answer for each instance, in order.", reply)}
-        | {status: _response(meaning, Error) for status, meaning in ERRORS.items()},
-    }
-    return {"post": operation}
+    responses = {"200": _response("One answer for each instance, in order.", reply)}
+    responses |= {status: _response(meaning, Error) for status, meaning in ERRORS.items()}
+    about = f"{method_line(model.manifest)}\n\n{policy_line(model.manifest)}"
+    return _post(tag, request, responses, summary=f"Predict with {model.name}", description=about)
 
 
 def _request(model: Model) -> Schema:

@@ -14,7 +14,7 @@ from prometheus_client.core import GaugeMetricFamily
 from demur.manifest import Manifest
 from demur.service.reviews.store import Row, Store
 
-LATEST_AUDITS, LATEST_VERSIONS = 5_000, 4
+LATEST_VERSIONS = 4
 # Two-sided 95%.
 DEVIATIONS = 1.96
 
@@ -123,7 +123,7 @@ def measure(store: Store, kept_seconds: float, due_seconds: float) -> Summary:
     for name, version in ((row.name, row.version) for row in versions):
         seen[name] += 1
         if seen[name] <= LATEST_VERSIONS:
-            latest = functools.partial(store.audits, name, version, limit=LATEST_AUDITS)
+            latest = functools.partial(store.audits, name, version)
             # Open audits outlive retention, so older ones would be all the unanswered kind.
             due, recent = (now - kept_seconds, now - due_seconds), (now - due_seconds, math.inf)
             found = Sample(latest(due), latest(recent, closed=True), latest(recent, closed=False))

@@ -17,6 +17,7 @@ from demur.service.reviews.schema import cases, feed, images, is_audit, is_open,
 Row = sa.Row[*tuple[Any, ...]]
 # Bulk work commits this many cases at a time, so that new ones can be stored in between.
 CHUNK = 1_000
+LATEST_AUDITS = 5_000
 BRIEF = [column for column in cases.c if column.name not in ("instance", "answer", "label")]
 
 
@@ -44,9 +45,8 @@ class Store:
         fields = [
             getattr(row[at], readers.get(name, "as_string"))() for at, name in enumerate(names)
         ]
-        self._insert = self.database.insert_new(cases).from_select(
-            names, sa.select(*fields).where(sa.true())
-        )
+        select = sa.select(*fields).where(sa.true())
+        self._insert = self.database.insert_new(cases).from_select(names, select)
 
     def close(self) -> None:
         self.database.close()
@@ -179,18 +179,13 @@ class Store:
         return self._all(query.group_by(*queue).order_by(*queue))
 
     def audits(
-        self,
-        model: str,
-        version: str,
-        between: tuple[float, float],
-        limit: int,
-        closed: bool | None = None,
+        self, model: str, version: str, between: tuple[float, float], closed: bool | None = None
     ) -> Sequence[Row]:
         """The latest that were made between those times."""
         query = sa.select(cases.c.deferred, cases.c.score).filter_by(model=model, version=version)
         query = query.where(is_audit, cases.c.created > between[0], cases.c.created <= between[1])
         query = query if closed is None else query.where(~is_open if closed else is_open)
-        return self._all(query.order_by(cases.c.created.desc()).limit(limit))
+        return self._all(query.order_by(cases.c.created.desc()).limit(LATEST_AUDITS))
 
     def for_export(self, model: str, audits: bool) -> Iterator[Row]:
         """Every audit, or every deferred case that was corrected, with its image."""

@@ -17,10 +17,13 @@ BLUE, ORANGE, GREY = "#2b6cb0", "#dd7a1f", "#8793a1"
 MOST_POINTS = 3_000
 
 
-def chart(x_label: str, y_label: str) -> Axes:
+def chart(x_label: str, y_label: str, shares: str = "") -> Axes:
+    """`shares` names the axes that show percentages."""
     figure = Figure(figsize=(4.8, 3.6), layout="constrained")
     axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
+    for name in shares:
+        getattr(axes, f"{name}axis").set_major_formatter(PercentFormatter(1))
     return axes
 
 
@@ -35,25 +38,22 @@ def as_uri(figure: Any, dpi: int = 110) -> str:
 
 
 def calibration(lines: pl.DataFrame) -> str:
-    axes = chart("Interval claimed", "Share of true values inside")
+    axes = chart("Interval claimed", "Share of true values inside", "xy")
     axes.plot([0, 1], [0, 1], ":", color=GREY, label="ideal")
     raw = metrics.observed(lines["raw_level"])
     axes.plot(metrics.LEVELS, raw, color=ORANGE, label="before recalibration")
     axes.plot(metrics.LEVELS, metrics.observed(lines["level"]), color=BLUE, label="as served")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
     return chart_uri(axes)
 
 
 def cut_off(curve: list[dict[str, Any]], deferred: float) -> str:
     shares = [point["deferred"] for point in curve]
-    axes = chart("Share sent to a person", "Error of accepted answers")
+    axes = chart("Share sent to a person", "Error of accepted answers", "x")
     largest = [point["error_95"] for point in curve]
     axes.plot(shares, largest, color=ORANGE, label="19 in 20 are within")
     axes.plot(shares, [point["mae"] for point in curve], color=BLUE, label="average")
     axes.axvline(deferred, linestyle=":", color=GREY, label="this model's policy")
     axes.set_ylim(bottom=0)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
     return chart_uri(axes)
 
 

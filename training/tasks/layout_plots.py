@@ -8,7 +8,6 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Ellipse
-from matplotlib.ticker import PercentFormatter
 from scipy import stats
 
 from demur.arrays import Floats, Indices
@@ -74,13 +73,12 @@ def _parts(model: Model, compared: pl.DataFrame, figures: text.Figures) -> Secti
 
 
 def _pixel_cut_off(curve: list[dict[str, Any]]) -> str:
-    axes = chart("Share of pixels removed", "RMSE of the rest")
+    axes = chart("Share of pixels removed", "RMSE of the rest", "x")
     for name, colour in PART_COLOURS.items():
         if name in curve[0]:
             shares, errors = ([point[key] for point in curve] for key in ("removed", name))
             axes.plot(shares, errors, color=colour, label=name.replace("uncertainty", "total"))
     axes.set_ylim(bottom=0)
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
     return chart_uri(axes)
 
 

@@ -83,15 +83,13 @@ class DatasetTask(TensorTask):
         with same_draws():
             for rows in self.parts(self.numbers):
                 read, truth = self.read(rows)
-                hashes += map(
-                    row_hash, map(np.ndarray.tobytes, read.values), map(np.ndarray.tobytes, truth)
-                )
+                pairs = zip(read.values, truth, strict=True)
+                hashes += (row_hash(x.tobytes(), y.tobytes()) for x, y in pairs)
                 total += read.values.sum(axis=0, dtype=np.float64) / len(self)
         self.row_hashes = np.array(hashes, np.uint64)
-        typical = total.ravel().tolist() if total.size <= SMALL_INPUT else [total.mean()]
-        self.input = TensorInput(
-            shape=inputs.shape, typical=tuple(float(f"{x:.7g}") for x in typical)
-        )
+        means = total.ravel().tolist() if total.size <= SMALL_INPUT else [total.mean()]
+        typical = tuple(float(f"{mean:.7g}") for mean in means)
+        self.input = TensorInput(shape=inputs.shape, typical=typical)
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
         if type(self._dataset) is TensorDataset:

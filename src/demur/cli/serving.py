@@ -79,10 +79,8 @@ def export(database: str, out: str, model: str | None, audits: bool) -> None:
     if counts.unreadable:
         click.echo(f"Left out {counts.unreadable:,} whose inputs the model cannot read.", err=True)
     if counts.audits:
-        click.echo(
-            f"Left out {counts.audits:,} that are audits too, to keep those for calibrating.",
-            err=True,
-        )
+        why = "to keep those for calibrating"
+        click.echo(f"Left out {counts.audits:,} that are audits too, {why}.", err=True)
     if counts.unanswered:
         biased = "If those are the hard ones, these flatter the model."
         click.echo(f"{counts.unanswered:,} more audits have no real value. {biased}", err=True)

@@ -17,13 +17,13 @@ from demur.inputs.columns import Problem, Record, Rows, match_names
 from demur.inputs.encoding import Encoded
 from demur.inputs.instances import KEY
 from demur.io.images import Pixels, Window
+from demur.io.tables.options import ReadOptions
 
 if TYPE_CHECKING:
     # Polars is imported only to read a file or a frame, so that the server starts without it.
     import polars as pl
 
     from demur.io.sources import Listing
-    from demur.io.tables.options import ReadOptions
     from demur.io.tables.table import Batch, Table
 
 GRAPH_INPUT = "inputs"
@@ -158,7 +158,7 @@ class Input(Record):
 
     # Reading files
 
-    def listing(self, data: Any, options: "ReadOptions") -> "Listing | None":
+    def listing(self, data: Any, options: ReadOptions) -> "Listing | None":
         """The instances of data that is no table, such as a folder."""
         return None
 
@@ -167,7 +167,7 @@ class Input(Record):
         return list(map(cell_numbers, frame[column].to_list()))
 
     @contextlib.contextmanager
-    def open(self, data: Any, options: "ReadOptions", bytes_each: int) -> Iterator[Source]:
+    def open(self, data: Any, options: ReadOptions, bytes_each: int) -> Iterator[Source]:
         from demur.io.sources import in_small_batches, open_listing
 
         listing = self.listing(data, options)

@@ -32,13 +32,13 @@ from demur.inputs.encoding import Encoded
 from demur.io.files import listed_path
 from demur.io.images import Photo, Pixels, Source, Window, readable
 from demur.io.tables.cells import fold
+from demur.io.tables.options import ReadOptions
 from demur.runtime.threads import in_parallel
 
 if TYPE_CHECKING:
     import polars as pl
 
     from demur.io.sources import Listing
-    from demur.io.tables.options import ReadOptions
 
 # The window is this much larger than a person's box.
 BOX_MARGIN, SMALLEST_BOX = 1.15, 2
@@ -156,7 +156,7 @@ class ImageInput(Input):
             for file, box in zip(files, boxes, strict=True)
         ]
 
-    def listing(self, data: Any, options: "ReadOptions") -> "Listing | None":
+    def listing(self, data: Any, options: ReadOptions) -> "Listing | None":
         from demur.io.sources import list_images
 
         return list_images(data, options)

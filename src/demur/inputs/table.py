@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
@@ -42,9 +42,7 @@ from demur.inputs.columns import (
 from demur.inputs.encoding import Encoded, Encoder, familiar_range
 from demur.inputs.instances import KEY, InstanceReader, sendable
 from demur.io.tables.cells import fold
-
-if TYPE_CHECKING:
-    from demur.io.tables.options import ReadOptions
+from demur.io.tables.options import ReadOptions
 
 LONGEST_UNREADABLE = 400
 # A load test's numbers stay this share of their range from the example, so most are ordinary.
@@ -172,7 +170,7 @@ class TableInput(Input):
         return flat
 
     @contextlib.contextmanager
-    def open(self, data: Any, options: "ReadOptions", bytes_each: int) -> Iterator[Source]:
+    def open(self, data: Any, options: ReadOptions, bytes_each: int) -> Iterator[Source]:
         from demur.io.tables.frames import FrameReader
         from demur.io.tables.source import open_table
 
@@ -183,7 +181,6 @@ class TableInput(Input):
     def outgoing(self, given: Any) -> Outgoing:
         rows = self.read(given)
         if is_frame(given) or is_columns(given):
-            from demur.io.tables.options import ReadOptions
             from demur.io.tables.source import as_frame
 
             return self._send_frame(rows, as_frame(given, ReadOptions()))

@@ -24,10 +24,10 @@ from demur.inputs.columns import Problem, Rows
 from demur.inputs.encoding import Encoded
 from demur.inputs.instances import KEY
 from demur.inputs.table import TableInput
+from demur.io.tables.options import ReadOptions
 
 if TYPE_CHECKING:
     from demur.io.sources import Listing
-    from demur.io.tables.options import ReadOptions
 
 
 class TensorInput(Input):
@@ -91,7 +91,7 @@ class TensorInput(Input):
             raise tensor.error("its data must all be numbers")
         return np.reshape(cells, tensor.shape)
 
-    def listing(self, data: Any, options: "ReadOptions") -> "Listing | None":
+    def listing(self, data: Any, options: ReadOptions) -> "Listing | None":
         from demur.io.sources import Listing
 
         if isinstance(data, str | os.PathLike) and os.fspath(data).lower().endswith(".npy"):

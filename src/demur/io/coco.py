@@ -232,9 +232,8 @@ def _points(given: Any, count: int, axes: int, key: str) -> Floats:
 def _limbs(skeleton: tuple[tuple[int, int], ...], count: int) -> tuple[tuple[int, int], ...]:
     """COCO counts from 1, and some tools from 0."""
     first = int(all(min(limb) > 0 for limb in skeleton))
-    return tuple(
-        (a - first, b - first) for a, b in skeleton if min(a, b) >= 0 and max(a, b) - first < count
-    )
+    limbs = ((a - first, b - first) for a, b in skeleton)
+    return tuple(limb for limb in limbs if min(limb) >= 0 and max(limb) < count)
 
 
 def _place(label: str, number: int, annotation: dict[str, Any]) -> str:

@@ -29,6 +29,7 @@ TURNED_ORIENTATIONS = 5, 6, 7, 8
 FLIPS = (2, 3, 6, 7), (3, 4, 7, 8)
 
 Pixels = NDArray[np.uint8]
+Size = tuple[int, int]
 Source = bytes | os.PathLike[str] | Image.Image | np.ndarray
 MAP_SUFFIXES = ".png", ".npy"
 
@@ -58,7 +59,7 @@ class Photo:
             self.area = width * height
             self.format = str(self._image.format).lower().replace("mpo", "jpeg")
 
-    def upright_size(self) -> tuple[int, int]:
+    def upright_size(self) -> Size:
         """A PNG may keep its orientation after its pixels, so this can decode it."""
         with readable():
             turned = self._image.getexif().get(ExifTags.Base.Orientation) in TURNED_ORIENTATIONS
@@ -88,7 +89,7 @@ class Photo:
                 (rounded - exact * shrunk) * (orientation in flips)
                 for rounded, exact, flips in zip(image.size, size, FLIPS, strict=True)
             ]
-            return _resampled(_as_rgb(image), size, (shrunk, *start), window, height, width)
+            return _resampled(_as_rgb(image), size, (shrunk, *start), window, (width, height))
 
 
 @contextlib.contextmanager
@@ -144,12 +145,7 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 
 def _resampled(
-    image: Image.Image,
-    size: tuple[int, int],
-    decoded: tuple[float, ...],
-    window: Window,
-    height: int,
-    width: int,
+    image: Image.Image, size: Size, decoded: tuple[float, ...], window: Window, wanted: Size
 ) -> Pixels:
     """`size` is the whole image's. `decoded` is the scale and the x and y that it starts at now."""
 
@@ -159,10 +155,10 @@ def _resampled(
         stop = min(count, math.floor((extent - start) / step + 1e-6))
         return slice(first, stop), max(0, start + first * step), min(extent, start + stop * step)
 
-    across, left, right = span(window.x, window.half_width, size[0], width)
-    down, top, bottom = span(window.y, window.half_height, size[1], height)
+    across, left, right = span(window.x, window.half_width, size[0], wanted[0])
+    down, top, bottom = span(window.y, window.half_height, size[1], wanted[1])
     inside = across.stop - across.start, down.stop - down.start
-    canvas = Image.new("RGB", (width, height), PADDING)
+    canvas = Image.new("RGB", wanted, PADDING)
     if min(inside) > 0:
         scale, x, y = decoded
         box = x + left * scale, y + top * scale, x + right * scale, y + bottom * scale

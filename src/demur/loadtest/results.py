@@ -38,27 +38,14 @@ def measurement(
     manifest: dict[str, Any], batch_size: int, concurrency: int, rate: float | None, load: Load
 ) -> Measurement:
     """Rates and latencies count successful requests only."""
-    count = len(load.latencies)
-    p50, p95, p99 = (
-        (1000 * np.percentile(load.latencies, (50, 95, 99))).tolist() if count else [None] * 3
-    )
-    return Measurement(
-        manifest["name"],
-        manifest["sampling"],
-        manifest["device"],
-        batch_size,
-        concurrency,
-        rate,
-        count,
-        count / load.seconds,
-        count * batch_size / load.seconds,
-        p50,
-        p95,
-        p99,
-        load.errors.total(),
-        dict(load.errors),
-        load.generator_limited,
-    )
+    count, latencies = len(load.latencies), (None, None, None)
+    if count:
+        latencies = (1000 * np.percentile(load.latencies, (50, 95, 99))).tolist()
+    model = manifest["name"], manifest["sampling"], manifest["device"]
+    asked = batch_size, concurrency, rate
+    throughput = count, count / load.seconds, count * batch_size / load.seconds
+    errors = load.errors.total(), dict(load.errors)
+    return Measurement(*model, *asked, *throughput, *latencies, *errors, load.generator_limited)
 
 
 def ratios(measured: Sequence[Measurement]) -> list[dict[str, Any]]:

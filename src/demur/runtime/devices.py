@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import importlib.metadata
 import io
 import os
 import sys
@@ -13,7 +14,6 @@ import numpy as np
 
 from demur.arrays import Singles
 from demur.errors import DemurError, one_line
-from demur.runtime.environment import require_one_onnxruntime
 
 Session = Any
 
@@ -25,7 +25,12 @@ PARITY, DEEP_PARITY = 1e-4, 2e-3
 @functools.cache
 def onnxruntime() -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    require_one_onnxruntime()
+    names = ("onnxruntime", "onnxruntime-gpu")
+    if all(any(importlib.metadata.distributions(name=name)) for name in names):
+        raise DemurError(
+            "both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other; "
+            "run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
     import onnxruntime as ort
 
     # Its failures also arrive as exceptions, which demur reports in its own words.

@@ -1,7 +1,6 @@
 """What this machine and this installation provide."""
 
 import functools
-import importlib.metadata
 import importlib.util
 
 from demur.errors import DemurError
@@ -28,13 +27,3 @@ def require_extra(extra: str) -> None:
                 f"this needs {module}, which is part of the {extra} extra; "
                 f'in a clone of demur, run: pip install ".[{extra}]"'
             )
-
-
-def require_one_onnxruntime() -> None:
-    """The two distributions overwrite each other's files."""
-    names = ("onnxruntime", "onnxruntime-gpu")
-    if all(any(importlib.metadata.distributions(name=name)) for name in names):
-        raise DemurError(
-            "both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other; "
-            "run: pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
-        )
