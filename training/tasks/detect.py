@@ -18,16 +18,14 @@ from demur.outputs.joints import Joints
 from demur.outputs.layouts import Numbers
 from demur.outputs.maps import Map
 from demur.training.data import column_types
-from demur.training.data.datasets import is_dataset
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, unbiased
 from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.base import Task
-from demur.training.tasks.image_tables import DepthTask, ImageRegressionTask, names_maps
-from demur.training.tasks.images import ImageTask
+from demur.training.tasks.images import DepthTask, ImageRegressionTask, ImageTask, names_maps
 from demur.training.tasks.keypoints import KeypointTask
 from demur.training.tasks.lifting import LiftingTask
-from demur.training.tasks.module import ArrayTask, DatasetTask, UserModule
+from demur.training.tasks.module import ArrayTask, DatasetTask, UserModule, is_dataset
 from demur.training.tasks.table import TableTask
 
 

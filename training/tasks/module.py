@@ -3,13 +3,25 @@
 import contextlib
 import copy
 import math
+import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.data import ConcatDataset, TensorDataset
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError, one_line
@@ -22,7 +34,6 @@ from demur.models.tensors import SMALL_INPUT, Body, FrozenBody
 from demur.outputs.joints import Joints
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.maps import Map
-from demur.training.data.datasets import as_array, indexed, same_draws
 from demur.training.data.labelled import Labelled
 from demur.training.options import FitOptions
 from demur.training.tasks import transforms
@@ -51,7 +62,7 @@ class DatasetTask(TensorTask):
         names: Sequence[str],
         manifest: Manifest | None,
     ) -> None:
-        datasets = list(map(indexed, sources))
+        datasets = list(map(_indexed, sources))
         self._dataset: Any = ConcatDataset(datasets) if len(datasets) > 1 else datasets[0]
         self._user, self.fit_only = user, np.arange(len(self._dataset)) >= len(datasets[0])
         if user is not None and not isinstance(user.module, nn.Module):
@@ -80,7 +91,7 @@ class DatasetTask(TensorTask):
             )
         hashes: list[int] = []
         total = np.zeros(inputs.shape)
-        with same_draws():
+        with _same_draws():
             for rows in self.parts(self.numbers):
                 read, truth = self.read(rows)
                 pairs = zip(read.values, truth, strict=True)
@@ -93,7 +104,7 @@ class DatasetTask(TensorTask):
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
         if type(self._dataset) is TensorDataset:
-            inputs, truth = (as_array(part[rows]) for part in self._dataset.tensors)
+            inputs, truth = (_as_array(part[rows]) for part in self._dataset.tensors)
         else:
             pairs = list(map(self._pair, rows.tolist()))
             for row, pair in zip(rows, pairs, strict=True):
@@ -173,7 +184,7 @@ class DatasetTask(TensorTask):
         item = self._dataset[row]
         try:
             inputs, targets = item if isinstance(item, tuple | list) else ()
-            return np.atleast_1d(as_array(inputs)), as_array(targets)
+            return np.atleast_1d(_as_array(inputs)), _as_array(targets)
         except (ValueError, TypeError) as error:
             raise DemurError(
                 f"item {row} of the dataset is not an (input, target) pair of numbers"
@@ -232,3 +243,59 @@ class ArrayTask(TableTask):
         table = (described := super().described(network, rows))["input"]
         changes = {"table": table, "typical": tuple(table.example.values())}
         return described | {"input": self._tensor.model_copy(update=changes)}
+
+
+def is_dataset(data: object) -> bool:
+    pair = isinstance(data, tuple) and len(data) == 2
+    arrays = pair and all(isinstance(part, Tensor | np.ndarray) for part in data)  # type: ignore[attr-defined]
+    return arrays or isinstance(data, Dataset | DataLoader)
+
+
+def _indexed(data: Any) -> Any:
+    if not is_dataset(data):
+        raise DemurError("corrections to a dataset must be a dataset too")
+    if isinstance(data, tuple):
+        if len(data[0]) != len(data[1]):
+            raise DemurError(f"there are {len(data[0]):,} inputs and {len(data[1]):,} targets")
+        return TensorDataset(*(torch.tensor(_as_array(part)) for part in data))
+    dataset = _loaded(data) if isinstance(data, DataLoader) else data
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):
+        raise DemurError("the dataset needs items and a length, so that some can be held out")
+    return dataset
+
+
+def _loaded(loader: Any) -> Any:
+    """The items that the loader would give. A validation loader may sample from all the data."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", None)
+    if loader.collate_fn is default_collate:
+        if isinstance(sampler, SubsetRandomSampler):
+            return Subset(loader.dataset, sorted(map(int, sampler.indices)))
+        plain = type(sampler) in (SequentialSampler, RandomSampler)
+        if plain and len(sampler) == len(loader.dataset):
+            return loader.dataset
+    raise DemurError(
+        "this DataLoader has its own sampler or collate_fn; give a Dataset of its items"
+    )
+
+
+@contextlib.contextmanager
+def _same_draws() -> Iterator[None]:
+    """Random augmentation inside a dataset must not make it look like another one."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        value = value.float() if value.dtype == torch.bfloat16 else value
+    if (array := np.asarray(value)).dtype.kind not in "fiub":
+        raise DemurError("the dataset must hold numbers")
+    return array

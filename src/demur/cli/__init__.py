@@ -1,4 +1,4 @@
-"""The `demur` command. Each subcommand imports what it needs only when it runs."""
+"""The `demur` command: its signals, and its errors as one line each."""
 
 import os
 import signal
@@ -7,19 +7,8 @@ from typing import NoReturn
 
 import click
 
-import demur
-from demur.cli import modelling, serving
+from demur.cli.subcommands import commands
 from demur.errors import DemurError
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@click.version_option(demur.__version__, message="demur %(version)s")
-def commands() -> None:
-    """Regression that knows when to ask a person."""
-
-
-for command in (*modelling.COMMANDS, *serving.COMMANDS):
-    commands.add_command(command)
 
 
 def main() -> None:

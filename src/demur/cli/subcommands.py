@@ -1,0 +1,213 @@
+"""The subcommands. Each imports what it needs only when it runs."""
+
+import contextlib
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+import demur
+from demur.cli import options
+from demur.errors import DemurError
+from demur.options import BenchOptions, ScoreOptions
+from demur.service.settings import Settings
+from demur.training.options import CalibrateOptions, EvaluateOptions, TrainOptions
+
+out = click.option("--out", required=True, metavar="MODEL.onnx", help="The model file to write.")
+database = click.argument("database", envvar="DEMUR_REVIEWS")
+model_name = click.option("--model", metavar="NAME", help="Needed if the database has several.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(demur.__version__, message="demur %(version)s")
+def commands() -> None:
+    """Regression that knows when to ask a person."""
+
+
+@commands.command(cls=options.GroupedCommand)
+@click.argument("data")
+@out
+@options.declared(TrainOptions, first=("target", "ignore", "review_budget", "tolerance", "method"))
+def train(**chosen: Any) -> None:
+    """Fit a model, calibrate it, and write one ONNX file.
+
+    DATA is a table, which may list images, a COCO keypoints file, or 3D poses in an .npz file.
+    After an interrupt, the same command resumes.
+    """
+    model = options.call(demur.train, TrainOptions(**chosen))
+    from demur.training.fit import distributed
+
+    if distributed.rank() == 0:
+        _print_saved(model, chosen["out"])
+
+
+@commands.command(cls=options.GroupedCommand)
+@click.argument("model")
+@click.argument("data")
+@out
+@options.declared(CalibrateOptions, first=("review_budget", "tolerance"))
+def calibrate(**chosen: Any) -> None:
+    """Give a model new labels or a new policy, without training again.
+
+    An option that is not given stays as the model has it.
+    """
+    _print_saved(options.call(demur.calibrate, CalibrateOptions(**chosen)), chosen["out"])
+
+
+@commands.command(cls=options.GroupedCommand)
+@click.argument("model")
+@click.argument("data")
+@options.as_json
+@options.declared(EvaluateOptions)
+def evaluate(as_json: bool, **chosen: Any) -> None:
+    """Measure a model on labelled rows that it was not fitted to."""
+    figures = options.call(demur.evaluate, EvaluateOptions(**chosen))
+    from demur.training.evaluation.text import figures_text
+
+    click.echo(json.dumps(figures, indent=2) if as_json else figures_text(figures))
+
+
+@commands.command()
+@click.argument("model")
+@options.as_json
+def inspect(model: str, as_json: bool) -> None:
+    """Show a model's columns, policy and held-out scores."""
+    from demur.model import open_graph
+    from demur.text import summary
+
+    graph = open_graph(model, "cpu")
+    name, manifest = Path(model).stem, graph.manifest
+    lines = [
+        f"{name}, version {graph.version}, fitted to {manifest.training.fit_rows:,} rows",
+        summary.method_line(manifest),
+        *manifest.input.summary_lines(),
+        summary.policy_line(manifest),
+        *summary.held_out_lines(manifest),
+    ]
+    described = graph.describe(name)
+    click.echo(json.dumps(described, indent=2) if as_json else "\n".join(lines))
+
+
+@commands.command(cls=options.GroupedCommand)
+@click.argument("model", metavar="MODEL.onnx|URL")
+@click.argument("data")
+@click.option(
+    "--out", default="-", metavar="FILE", help="CSV, Parquet or JSON Lines.  [default: -]"
+)
+@options.declared(ScoreOptions)
+def predict(**chosen: Any) -> None:
+    """Score a table: its rows, in order, with the answers appended."""
+    from demur.text.progress import notice
+
+    scored = options.call(demur.score, ScoreOptions(**chosen))
+    reasons = ", ".join(f"{count:,} {reason}" for reason, count in scored.deferred.items())
+    deferred = f"deferred {scored.deferred.total():,}" + (f" ({reasons})" if reasons else "")
+    notice(f"Scored {scored.rows:,} rows, and {deferred}.", chosen["quiet"])
+    if scored.first_problem:
+        notice(f"The first invalid row is {scored.first_problem}", chosen["quiet"])
+
+
+def _print_saved(model: "demur.Model", path: str) -> None:
+    from demur.text import summary
+
+    manifest = model.manifest
+    lines = [summary.method_line(manifest), summary.policy_line(manifest)]
+    click.echo("\n".join([*lines, *summary.held_out_lines(manifest), f"Wrote {path}."]))
+
+
+@commands.command()
+@click.argument("models", nargs=-1, required=True, envvar="DEMUR_MODELS", type=click.Path())
+@options.declared(Settings, env="DEMUR_")
+def serve(models: tuple[str, ...], **chosen: Any) -> None:
+    """Serve model files, or a folder of them, over HTTP. A file that changes is swapped in."""
+    from demur.service.server import serve as run
+
+    run(models, Settings(**chosen))
+
+
+@commands.command(cls=options.GroupedCommand)
+@click.argument("targets", nargs=-1, required=True, metavar="MODEL.onnx...|URL")
+@options.as_json
+@options.declared(BenchOptions)
+def bench(targets: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
+    """Load-test model files on a server of its own, or a running server at a URL."""
+    from demur.io.files import check_destination
+    from demur.loadtest import results, sweep
+
+    asked = BenchOptions(**chosen)
+    if asked.html:
+        check_destination(asked.html, *targets, asked.data)
+    measured = sweep.run(targets, asked)
+    click.echo(
+        json.dumps(results.as_json(measured), indent=2) if as_json else results.text(measured)
+    )
+    if asked.html:
+        results.write_page(asked.html, measured)
+    if failure := results.failure(measured, asked.max_p99):
+        raise DemurError(failure)
+
+
+@commands.command()
+@click.option("--folder", default="demo", show_default=True, help="For the table and the models.")
+@click.option("--port", type=click.IntRange(0, 65_535), help="[default: 8000, or a free one]")
+def demo(folder: str, port: int | None) -> None:
+    """Train two models on a simulated table, serve them, and ask them."""
+    from demur.cli.demo import run
+
+    run(folder, port)
+
+
+@commands.group()
+def reviews() -> None:
+    """Export or cancel the cases in a review database."""
+
+
+@reviews.command()
+@database
+@click.option("--out", required=True, metavar="FILE", help="A table, or .json for joints.")
+@model_name
+@click.option("--audits", is_flag=True, help="Write the audits, for `calibrate` and `evaluate`.")
+def export(database: str, out: str, model: str | None, audits: bool) -> None:
+    """Write the corrected cases, for `train --corrections`."""
+    from demur.service.reviews.export import export as write
+    from demur.service.reviews.store import Store
+
+    with contextlib.closing(Store(database, create=False)) as store:
+        counts = write(store, out, model, audits)
+    click.echo(f"Wrote {counts.rows:,} {'audits' if audits else 'corrected cases'} to {out}.")
+    if counts.unreadable:
+        click.echo(f"Left out {counts.unreadable:,} whose inputs the model cannot read.", err=True)
+    if counts.audits:
+        why = "to keep those for calibrating"
+        click.echo(f"Left out {counts.audits:,} that are audits too, {why}.", err=True)
+    if counts.unanswered:
+        biased = "If those are the hard ones, these flatter the model."
+        click.echo(f"{counts.unanswered:,} more audits have no real value. {biased}", err=True)
+
+
+@reviews.command()
+@database
+@model_name
+@click.option("--version", help="Only this model version's cases.")
+@click.option("--older-than-days", type=click.FloatRange(0), help="Only cases this old.")
+@click.option("--all", "everything", is_flag=True, help="Every open case of the model.")
+def cancel(
+    database: str,
+    model: str | None,
+    version: str | None,
+    older_than_days: float | None,
+    everything: bool,
+) -> None:
+    """Close open cases without a decision. Pipelines see them as cancelled."""
+    from demur.service.reviews.export import only_model
+    from demur.service.reviews.store import Outcome, Store
+
+    if everything == (version is not None or older_than_days is not None):
+        raise DemurError("choose the cases with --version or --older-than-days, or else say --all")
+    before = time.time() - 86_400 * (older_than_days or 0)
+    with contextlib.closing(Store(database, create=False)) as store:
+        model = only_model(store, model)
+        count = store.cancel(Outcome("cancelled", "operator"), model, version, before)
+    click.echo(f"Cancelled {count:,} cases.")
