@@ -21,8 +21,8 @@ class NoNovelty(nn.Module):
 class TableNovelty(nn.Module):
     """The largest of three kinds of score, so that one wild input is not diluted by the rest.
 
-    Each number is judged by itself and against what the other inputs imply. The whole row is
-    judged by its distance to the nearest cluster of training rows, which finds gaps.
+    Each number is scored by itself and against what the other inputs imply. The whole row is
+    scored by its distance to the nearest cluster of training rows, which finds gaps.
     """
 
     def __init__(

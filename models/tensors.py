@@ -12,13 +12,13 @@ from demur.models.layers import MemberLinear
 from demur.models.trunks import Features, Neck, NeckSize, Trunk
 from demur.models.vision import spread_over_pixels
 
-# An input up to this size is judged number by number, and a larger one by its moments.
+# An input up to this size is scored number by number, and a larger one by its moments.
 SMALL_INPUT = 256
 MOST_FEATURES = 2_048
 SITE_WIDTH = 32
 
 
-class Seen(NamedTuple):
+class BodyOutput(NamedTuple):
     features: Tensor
     """[rows, ...]"""
     prediction: Tensor | None = None
@@ -34,9 +34,9 @@ class Body(nn.Module):
     def prepare(self, inputs: Tensor) -> Tensor:
         return inputs
 
-    def forward(self, inputs: Tensor) -> Seen:
+    def forward(self, inputs: Tensor) -> BodyOutput:
         # A module may change its input in place.
-        return Seen(inputs.flatten(1) if self.module is None else self.module(inputs.clone()))
+        return BodyOutput(inputs.flatten(1) if self.module is None else self.module(inputs.clone()))
 
 
 class PoseBody(Body):
@@ -54,19 +54,19 @@ class FrozenBody(Body):
         super().__init__(module.eval().requires_grad_(False))
         called: list[nn.Module] = []
         layers = [m for m in module.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
-        with _watching(layers, lambda layer, inputs: called.append(layer)):
+        with _hooked(layers, lambda layer, inputs: called.append(layer)):
             module(example.clone())
         self._last = called[-1:]
 
     def train(self, mode: bool = True) -> "FrozenBody":
         return self
 
-    def forward(self, inputs: Tensor) -> Seen:
+    def forward(self, inputs: Tensor) -> BodyOutput:
         taken: list[Tensor] = []
-        with _watching(self._last, lambda layer, inputs: taken.append(inputs[0])):
+        with _hooked(self._last, lambda layer, inputs: taken.append(inputs[0])):
             prediction = super().forward(inputs).features
         by_row = taken and taken[-1].shape[0] == inputs.shape[0]
-        return Seen(taken[-1] if by_row else prediction, prediction)
+        return BodyOutput(taken[-1] if by_row else prediction, prediction)
 
 
 class Standardiser(nn.Module):
@@ -113,20 +113,20 @@ class TensorTrunk(Trunk):
 
     def forward(self, inputs: Tensor) -> Features:
         inputs = self.body.prepare(inputs)
-        seen, summary = self.body(inputs), self.inputs(self._summary(inputs))
-        features = self.features(self._flat(seen.features))
+        output, summary = self.body(inputs), self.inputs(self._summary(inputs))
+        features = self.features(self._flat(output.features))
         pooled = summary
         if not self.small:
             pooled = torch.cat([summary, features.mean(1) if self.dense else features], dim=1)
         joined = torch.cat([features, summary], 1) if self.sees_inputs else features
         values = self.neck(joined[None])
         if self.dense:
-            values = spread_over_pixels(values, seen.features.shape[2:], self.sites)
+            values = spread_over_pixels(values, output.features.shape[2:], self.sites)
         elif self.by_site is not None:
             values = torch.unflatten(nn.functional.silu(self.by_site(values)), -1, (-1, SITE_WIDTH))
-        if seen.prediction is None:
+        if output.prediction is None:
             return Features(values, pooled)
-        anchor = seen.prediction.reshape(1, *values.shape[1:-1], -1) / self.unit
+        anchor = output.prediction.reshape(1, *values.shape[1:-1], -1) / self.unit
         return Features(values, pooled, anchor)
 
     def pretrained_weights(self) -> list[nn.Parameter]:
@@ -153,7 +153,7 @@ class TensorTrunk(Trunk):
 
 
 @contextlib.contextmanager
-def _watching(layers: list[Any], note: Callable[[nn.Module, Any], None]) -> Iterator[None]:
+def _hooked(layers: list[Any], note: Callable[[nn.Module, Any], None]) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(note))

@@ -22,7 +22,7 @@ class Features(NamedTuple):
     values: Tensor
     """[members or masks, rows, features], or [.., rows, sites, features] for joints and pixels."""
     pooled: Tensor
-    """[rows, numbers]: what novelty is judged by."""
+    """[rows, numbers]: what novelty is scored from."""
     anchor: Tensor | None = None
     """A first estimate, with targets in place of features."""
     leeway: Tensor | None = None

@@ -56,13 +56,13 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
-        """The stages, and the direction of each one's mean, by which novelty is judged."""
+        """The stages, and the direction of each one's mean, from which novelty is scored."""
         pixels = (images.float() * self.gain + self.offset).permute(0, 3, 1, 2)
-        judged = stages = self._run(self.stages, pixels)
+        scored = stages = self._run(self.stages, pixels)
         passes = self.passes
         if self.original is not None and not self.training:
-            judged, passes = self._run(self.original, pixels), 1
-        means = [torch.unflatten(s.mean((2, 3)).float(), 0, (passes, -1)).mean(0) for s in judged]
+            scored, passes = self._run(self.original, pixels), 1
+        means = [torch.unflatten(s.mean((2, 3)).float(), 0, (passes, -1)).mean(0) for s in scored]
         return stages, torch.cat([nn.functional.normalize(mean, dim=1) for mean in means], dim=1)
 
     def _run(self, network: nn.Module, pixels: Tensor) -> list[Tensor]:

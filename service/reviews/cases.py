@@ -95,8 +95,8 @@ def _whole(text: str) -> int | str:
 
 def page_values(case: Case) -> dict[str, Any]:
     """While an audit is open, nothing here comes from the model's answer."""
-    told, calibration = not (case.is_blind or case.is_invalid), case.manifest.calibration
-    given = {name: value for name, value in case.answer.items() if told and value is not None}
+    revealed, calibration = not (case.is_blind or case.is_invalid), case.manifest.calibration
+    given = {name: value for name, value in case.answer.items() if revealed and value is not None}
     answer = {name: case.numbers(name) for name in PER_TARGET if name in given}
     answer |= {name: np.array(given[name]) for name in COVARIANCES if name in given}
     causes = given.get("cause", ()) if given.get("reason") == "novel" else ()
@@ -105,7 +105,7 @@ def page_values(case: Case) -> dict[str, Any]:
     return {
         "review": brief(case.row),
         "blind": case.is_blind,
-        "told": told,
+        "revealed": revealed,
         "why": None if case.is_blind else _why(case),
         "level": calibration.level if calibration else None,
         "inputs": [

@@ -31,7 +31,7 @@ const placeOf = joint => [joint.cx.baseVal.value, joint.cy.baseVal.value];
 function drawLimbs() {
   for (const limb of pose.querySelectorAll("line")) {
     const ends = [joints[limb.dataset.from], joints[limb.dataset.to]];
-    limb.style.display = ends.every(joint => joint.matches("[data-told], .moved")) ? "" : "none";
+    limb.style.display = ends.every(joint => joint.matches("[data-predicted], .moved")) ? "" : "none";
     const [x1, y1, x2, y2] = ends.flatMap(placeOf);
     for (const [name, value] of Object.entries({x1, y1, x2, y2})) limb.setAttribute(name, value);
   }

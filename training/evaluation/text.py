@@ -34,7 +34,7 @@ SPEARMANS = {
 }
 BASIS = {
     "new": "rows that the model had not seen",
-    "held_out": "held-out rows of this data, each judged by a calibration made without it",
+    "held_out": "held-out rows of this data, each scored with a calibration made without it",
 }
 
 

@@ -38,8 +38,8 @@ class KeypointTask(ImageTask):
         people = people.labelled(say)
         super().__init__(people.label, people.paths, people.boxes, people.places)
         self.people, self.numbers, self.joints = people, np.array(people.numbers), people.joints
-        if people.solid is not None:
-            depths = np.stack(list(map(_depths_in_pixels, people.joints, people.solid)))
+        if people.joints_3d is not None:
+            depths = np.stack(list(map(_depths_in_pixels, people.joints, people.joints_3d)))
             self.joints = np.concatenate([people.joints, depths[..., None]], axis=-1)
         self.fit_only = people.from_review
         people.check_sizes(self.sizes)
@@ -104,16 +104,17 @@ class KeypointTask(ImageTask):
         return np.array(windows)
 
 
-def _depths_in_pixels(flat: Floats, solid: Floats) -> Floats:
-    """Each joint's distance behind the body's centre, whatever the frame and unit of `solid`.
+def _depths_in_pixels(joints_2d: Floats, joints_3d: Floats) -> Floats:
+    """Each joint's distance behind the body's centre, whatever the frame and unit of `joints_3d`.
 
     The camera is the scaled orthographic one that best takes the 3D joints to the 2D ones.
     """
-    both = ~np.isnan(flat[:, 0] + solid[:, 0])
+    both = ~np.isnan(joints_2d[:, 0] + joints_3d[:, 0])
     if both.sum() >= 4:
-        centred = solid - solid[both].mean(axis=0)
-        camera, _, rank, _ = np.linalg.lstsq(centred[both], flat[both] - flat[both].mean(0), 0.01)
+        centred = joints_3d - joints_3d[both].mean(axis=0)
+        projected = joints_2d[both] - joints_2d[both].mean(axis=0)
+        camera, _, rank, _ = np.linalg.lstsq(centred[both], projected, 0.01)
         forward = np.cross(*camera.T)
         if rank == 3 and forward.any():
             return np.asarray(centred @ forward / np.sqrt(np.linalg.norm(forward)))
-    return np.full(len(flat), np.nan)
+    return np.full(len(joints_2d), np.nan)

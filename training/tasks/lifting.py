@@ -79,8 +79,8 @@ class LiftingTask(TensorTask):
         """Each pose has its own fixed camera."""
         count = 4 + 2 * self.layout.count
         draws = [np.random.default_rng(seed).random(count) for seed in self.row_hashes[rows]]
-        flat, solid = _photographed(self._joints[rows], self._sizes[rows], np.array(draws))
-        return Rows(flat), solid
+        joints_2d, joints_3d = _projected(self._joints[rows], self._sizes[rows], np.array(draws))
+        return Rows(joints_2d), joints_3d
 
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
@@ -90,8 +90,8 @@ class LiftingTask(TensorTask):
             swapped = rng.random(len(rows)) < 0.5
             joints[swapped] = joints[swapped][:, self._mirror] * [-1, 1, 1]
         draws = rng.random((len(rows), 4 + 2 * self.layout.count))
-        flat, solid = _photographed(joints, self._sizes[rows], draws)
-        return torch.from_numpy(flat), Units(self.targets).standardise(solid)
+        joints_2d, joints_3d = _projected(joints, self._sizes[rows], draws)
+        return torch.from_numpy(joints_2d), Units(self.targets).standardise(joints_3d)
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         scale = self._sizes[rows].mean() / 3
@@ -110,15 +110,15 @@ class LiftingTask(TensorTask):
         return groups_of(name, self._by_pose[name].tolist(), few=True)
 
 
-def _photographed(joints: Floats, sizes: Floats, draws: Floats) -> tuple[np.ndarray, Floats]:
+def _projected(joints: Floats, sizes: Floats, draws: Floats) -> tuple[np.ndarray, Floats]:
     """The joints in the picture and in the camera's axes. `draws` are uniform from 0 to 1."""
     ranges = np.array([(0, 360), ELEVATION, ROLL, DISTANCE]).T
     camera = ranges[0] + draws[:, :4] * (ranges[1] - ranges[0])
     turned = joints @ Rotation.from_euler("yxz", camera[:, :3], True).as_matrix().swapaxes(1, 2)
-    solid, distance = turned * [1, -1, -1], camera[:, 3, None, None]
-    flat = solid[..., :2] / sizes * distance / (distance + solid[..., 2:] / sizes)
-    noise = special.ndtri(draws[:, 4:].clip(1e-9)).reshape(flat.shape)
-    return (flat + JITTER * noise).astype(np.float32), solid
+    joints_3d, distance = turned * [1, -1, -1], camera[:, 3, None, None]
+    joints_2d = joints_3d[..., :2] / sizes * distance / (distance + joints_3d[..., 2:] / sizes)
+    noise = special.ndtri(draws[:, 4:].clip(1e-9)).reshape(joints_2d.shape)
+    return (joints_2d + JITTER * noise).astype(np.float32), joints_3d
 
 
 def _arrays(path: str) -> dict[str, np.ndarray]:

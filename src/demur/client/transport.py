@@ -12,7 +12,7 @@ import urllib3
 from demur.errors import DemurError, Unreachable, listed
 
 KEY_VARIABLE = "DEMUR_API_KEY"
-PASSING_STATUSES = 408, 429, 502, 503, 504
+RETRY_STATUSES = 408, 429, 502, 503, 504
 CONNECT_SECONDS, LONGEST_WAIT, CONNECTIONS = 5, 60, 16
 _ROUTE = re.compile(r"(.*?)(?:/v1/models(?:/([^/]+?)(?::predict)?)?|/predict)?/*$", re.DOTALL)
 
@@ -41,7 +41,7 @@ class Connection:
             retries=urllib3.Retry(
                 retries,
                 allowed_methods=None,
-                status_forcelist=PASSING_STATUSES,
+                status_forcelist=RETRY_STATUSES,
                 backoff_factor=0.25,
                 backoff_jitter=0.25,
                 retry_after_max=LONGEST_WAIT,
@@ -69,12 +69,13 @@ class Connection:
         except urllib3.exceptions.HTTPError as error:
             raise Unreachable(f"no answer from {url}: {getattr(error, 'reason', error)}") from error
         if reply.status != 200:
-            said = reply.data[:300].decode(errors="replace")
+            message = reply.data[:300].decode(errors="replace")
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                said = msgspec.json.decode(reply.data)["error"]
-            said += f"; the client takes it from {KEY_VARIABLE}" * (reply.status == 401)
-            passing = reply.status in PASSING_STATUSES or reply.status >= 500
-            raise (Unreachable if passing else DemurError)(f"{url} answered {reply.status}: {said}")
+                message = msgspec.json.decode(reply.data)["error"]
+            message += f"; the client takes it from {KEY_VARIABLE}" * (reply.status == 401)
+            transient = reply.status in RETRY_STATUSES or reply.status >= 500
+            failure = Unreachable if transient else DemurError
+            raise failure(f"{url} answered {reply.status}: {message}")
         try:
             return msgspec.json.decode(reply.data, type=kind)
         except ValueError:

@@ -20,7 +20,7 @@ SOURCE = "demur_source"
 """A column or key. Where it is "review", the label is from a deferred case: a biased sample."""
 Id = int | str
 _LISTS = "records", "numbers", "places", "paths", "boxes"
-SOLID_KEYS = "keypoints_3d", "joints_3d", "keypoints3d"
+KEYS_3D = "keypoints_3d", "joints_3d", "keypoints3d"
 
 
 class _Category(msgspec.Struct):
@@ -49,7 +49,7 @@ class People:
     boxes: list[Box | None]
     joints: Floats
     """[people, joints, 2], with NaN where a joint is not labelled."""
-    solid: Floats | None
+    joints_3d: Floats | None
     """The same in 3D."""
 
     def labelled(self, say: Callable[[str], None]) -> Self:
@@ -68,8 +68,8 @@ class People:
 
     def take(self, rows: Indices) -> Self:
         lists: Any = {name: [getattr(self, name)[row] for row in rows] for name in _LISTS}
-        solid = None if self.solid is None else self.solid[rows]
-        return replace(self, joints=self.joints[rows], solid=solid, **lists)
+        joints_3d = None if self.joints_3d is None else self.joints_3d[rows]
+        return replace(self, joints=self.joints[rows], joints_3d=joints_3d, **lists)
 
     @property
     def from_review(self) -> Flags:
@@ -80,15 +80,15 @@ class People:
 
     def joined(self, others: Sequence[Self]) -> Self:
         for other in others:
-            if other.solid is None:
-                other.solid = np.full((*other.joints.shape[:2], 3), np.nan)
+            if other.joints_3d is None:
+                other.joints_3d = np.full((*other.joints.shape[:2], 3), np.nan)
             if other.names != self.names:
                 raise DemurError(f"{other.label} must have the keypoints of {self.label}")
         every = [self, *others]
-        lists: Any = {name: [x for own in every for x in getattr(own, name)] for name in _LISTS}
-        solid = None if self.solid is None else np.concatenate([own.solid for own in every])
-        joints = np.concatenate([own.joints for own in every])
-        return replace(self, joints=joints, solid=solid, **lists)
+        lists: Any = {name: [x for part in every for x in getattr(part, name)] for name in _LISTS}
+        joints_3d = None if self.joints_3d is None else np.concatenate([p.joints_3d for p in every])
+        joints = np.concatenate([part.joints for part in every])
+        return replace(self, joints=joints, joints_3d=joints_3d, **lists)
 
     def check_sizes(self, sizes: np.ndarray) -> None:
         """Labels made on a turned or resized copy of an image would all be in the wrong place."""
@@ -139,16 +139,16 @@ def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> Peop
                 rows.append((number, *_person(annotation, by_id, folder, len(names))))
     if not rows:
         raise DemurError(f"{label} has no annotation with keypoints")
-    numbers, records, paths, boxes, joints, solid = map(list, zip(*rows, strict=True))
+    numbers, records, paths, boxes, joints, joints_3d = map(list, zip(*rows, strict=True))
     people_in = collections.Counter(paths)
     for row, path in enumerate(paths):
         if boxes[row] is None and people_in[path] > 1:
             boxes[row] = _box_around(joints[row], row)
-    solids = None if np.isnan(solid).all() else np.array(solid)
+    known_3d = None if np.isnan(joints_3d).all() else np.array(joints_3d)
     limbs = _limbs(posed[0].skeleton, len(names))
     places = [_place(label, *pair) for pair in zip(numbers, records, strict=True)]
     return People(
-        label, names, limbs, records, numbers, places, paths, boxes, np.array(joints), solids
+        label, names, limbs, records, numbers, places, paths, boxes, np.array(joints), known_3d
     )
 
 
@@ -169,7 +169,7 @@ def as_coco(
             box = (width - across) / 2, (height - down) / 2, across, down
         keys = {"keypoints": joints[:, :2]}
         if joints.shape[1] > 2:
-            keys[SOLID_KEYS[0]] = joints
+            keys[KEYS_3D[0]] = joints
         for key, points in keys.items():
             known = ~np.isnan(points).any(axis=1, keepdims=True)
             rest[key] = np.where(known, np.c_[points, 2 * known], 0).ravel().tolist()
@@ -186,11 +186,11 @@ def _person(
     if not isinstance(name := image.get("file_name"), str):
         raise DemurError(f"no image with a file_name has the id {quoted(image_id)}")
     joints = _points(annotation.get("keypoints"), count, 2, "keypoints")
-    key = next((key for key in SOLID_KEYS if annotation.get(key)), SOLID_KEYS[0])
+    key = next((key for key in KEYS_3D if annotation.get(key)), KEYS_3D[0])
     box = _box(annotation["bbox"]) if annotation.get("bbox") else None
-    solid = _points(annotation.get(key), count, 3, key)
-    solid[np.isnan(joints[:, 0]) & ~solid.any(axis=1)] = np.nan
-    return image | annotation, listed_path(folder, name), box, joints, solid
+    joints_3d = _points(annotation.get(key), count, 3, key)
+    joints_3d[np.isnan(joints[:, 0]) & ~joints_3d.any(axis=1)] = np.nan
+    return image | annotation, listed_path(folder, name), box, joints, joints_3d
 
 
 def _box(given: Any) -> Box:

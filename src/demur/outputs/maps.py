@@ -18,7 +18,7 @@ from demur.outputs.layouts import Layout, ShownCase
 if TYPE_CHECKING:
     from demur.manifest import Tolerance
 
-TITLES = {"prediction": "Prediction", "aleatoric": "Noise", "epistemic": "The model's own doubt"}
+TITLES = {"prediction": "Prediction", "aleatoric": "Noise", "epistemic": "Model uncertainty"}
 
 
 class Map(Layout):
