@@ -31,9 +31,9 @@ class JsonDecoder(Generic[Request]):
         try:
             return self._strict(body)
         except (ValueError, RecursionError):
-            return self._with_a_closer_look(body)
+            return self._lenient(body)
 
-    def _with_a_closer_look(self, body: bytes) -> Request:
+    def _lenient(self, body: bytes) -> Request:
         # Python's parser takes NaN and 1e999, so that their instance and column can be named.
         try:
             document = json.loads(body)

@@ -38,20 +38,17 @@ def report_section(
 def _joint_section(
     layout: Joints, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
 ) -> Section:
-    return _parts(model, compared, figures) | {
-        "pictures": as_uri(_ellipses(layout, model, data, _shown_rows(compared))),
-        "joint_table": text.joint_table(figures),
-    }
+    pictures = as_uri(_ellipses(layout, model, data, _shown_rows(compared)))
+    return _parts(model, compared, figures, pictures) | {"joint_table": text.joint_table(figures)}
 
 
 @report_section.register
 def _map_section(
     layout: Map, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
 ) -> Section:
-    return _parts(model, compared, figures) | {
-        "pictures": as_uri(_maps(model, data, _shown_rows(compared))),
-        "pixel_plot": _pixel_cut_off(figures["pixel_cut_off"]),
-    }
+    pictures = as_uri(_maps(model, data, _shown_rows(compared)))
+    cut_off = _pixel_cut_off(figures["pixel_cut_off"])
+    return _parts(model, compared, figures, pictures) | {"pixel_plot": cut_off}
 
 
 def _shown_rows(compared: pl.DataFrame) -> Indices:
@@ -60,7 +57,7 @@ def _shown_rows(compared: pl.DataFrame) -> Indices:
     return np.asarray(ordered[(np.linspace(0.05, 0.97, SHOWN) * len(ordered)).astype(int)])
 
 
-def _parts(model: Model, compared: pl.DataFrame, figures: text.Figures) -> Section:
+def _parts(model: Model, compared: pl.DataFrame, figures: text.Figures, pictures: str) -> Section:
     lines = pl.concat(metrics.by_target(compared).values())
     axes = chart("Interval claimed", "Share of true values inside")
     axes.plot([0, 1], [0, 1], ":", color=GREY)
@@ -69,7 +66,7 @@ def _parts(model: Model, compared: pl.DataFrame, figures: text.Figures) -> Secti
         axes.plot(metrics.LEVELS, before, "--", color=PART_COLOURS[part], label=f"{part}, raw")
         axes.plot(metrics.LEVELS, after, color=PART_COLOURS[part], label=f"{part}, recalibrated")
     shared = {"part_table": text.part_table(figures), "part_plot": chart_uri(axes)}
-    return shared | {"joint_table": None, "pixel_plot": None}
+    return shared | {"pictures": pictures, "joint_table": None, "pixel_plot": None}
 
 
 def _pixel_cut_off(curve: list[dict[str, Any]]) -> str:
