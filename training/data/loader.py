@@ -15,7 +15,7 @@ from demur.io.tables.cells import fold
 from demur.io.tables.frames import FrameReader
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.source import open_table
-from demur.io.tables.table import Batch
+from demur.io.tables.table import Batch, joined
 from demur.training.data import column_types
 from demur.training.data.splitting import Groups
 
@@ -28,7 +28,7 @@ class LoadedTable:
 
     def __init__(self, data: Any, options: ReadOptions, say: Say) -> None:
         with open_table(data, options) as self.table:
-            self.batch = self.table.whole()
+            self.batch = joined(list(self.table.batches))
         self.options, self.say, self.folder = options, say, options.image_folder(data)
         if self.batch.broken:
             row = min(self.batch.broken)

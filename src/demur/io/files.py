@@ -1,7 +1,9 @@
 """Output that appears whole or not at all."""
 
 import contextlib
+import glob
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -11,6 +13,12 @@ from typing import BinaryIO
 from demur.errors import DemurError
 
 PathLike = str | os.PathLike[str]
+# Leaves out notes, hidden files, Excel's lock files and Spark's _SUCCESS.
+_TABLE_FILE = re.compile(
+    r"(?:[^._/][^/]*/)*(?![._~]|readme|licen[cs]e)[^/]*"
+    r"\.(?:[ct]sv|txt|data?|arff|parquet|pq|jsonl|ndjson|xlsx?|ods)(?:\.gz)?",
+    re.IGNORECASE,
+)
 
 
 def check_destination(path: PathLike, *inputs: object) -> None:
@@ -22,9 +30,25 @@ def check_destination(path: PathLike, *inputs: object) -> None:
         raise DemurError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):
         raise DemurError(f"cannot write {path}: no permission for the folder {path.parent}")
-    for source in inputs:
-        if isinstance(source, str | os.PathLike) and same_file(path, Path(source)):
-            raise DemurError(f"{path} is also an input; choose another name, so that it is kept")
+    if any(same_file(path, file) for source in inputs for file in table_files(source)):
+        raise DemurError(f"{path} is also an input; choose another name, so that it is kept")
+
+
+def table_files(data: object) -> list[Path]:
+    """The files that a path, a folder, a glob or a list of those names. A frame names none."""
+    if isinstance(data, list | tuple) and all(isinstance(p, str | os.PathLike) for p in data):
+        return [file for path in data for file in table_files(path)]
+    if not isinstance(data, str | os.PathLike):
+        return []
+    path = Path(data)
+    if path.is_dir():
+        inside = (file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        found = [path / file for file in inside if _TABLE_FILE.fullmatch(file.as_posix())]
+    else:
+        matches = [] if os.path.exists(path) else glob.glob(str(path), recursive=True)
+        found = [Path(match) for match in matches if os.path.isfile(match)]
+    # So that part-2 comes before part-10.
+    return sorted(found, key=lambda f: re.sub(r"\d+", lambda n: n[0].zfill(20), str(f))) or [path]
 
 
 def same_file(first: Path, second: Path) -> bool:

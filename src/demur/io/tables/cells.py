@@ -11,18 +11,27 @@ import functools
 import re
 import unicodedata
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from demur.errors import DemurError, quoted
 
 DecimalMark = Literal[".", ","]
 DateOrder = Literal["dmy", "mdy", "ymd"]
+DateForm = Literal[
+    "digits", "years", "serial", "seconds", "milliseconds", "microseconds", "nanoseconds"
+]
+"""How a number stands for a date: 20240131, 2024.08, a spreadsheet's 45322, or Unix time."""
 Readings = Mapping[str, float]
 
 DAY = 86_400.0
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "none", "?", "-", "\\n"}
 )
+TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1.0)
+TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), 0.0)
+PER_SECOND = {"seconds": 1, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9}
+# The years 1678 to 2261, as pandas has them.
+FURTHEST_SECONDS = 9.2e9
 LONGEST_VALUE = 64
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 # A fixed century for two-digit years, so that a cell means the same in every year to come.
@@ -41,6 +50,12 @@ _MONTHS = {
 _PLAIN = {0: None, 0xFEFF: None} | {code + 0xFEE0: code for code in range(0x21, 0x7F)}
 _WHOLE_NUMBER = re.compile(r"([+-]?)0*(\d+?)(?:[.,]0*)?")
 _CURRENCY = re.compile(r"^([+-]?)[$€£¥₹] ?| ?[$€£¥₹]$")
+_UNIT_LAST = re.compile(
+    r"(.*?\d\.?) ?((?!(?:st|nd|rd|th|e\d*|[ap]\.?m\.?)$)(?:[^\W\d_]|[°‰/])"
+    r"(?:[^\W\d_]|[°./ ²³·^*-]|(?<=/)100|\d(?![^\W_])){0,19}|[$€£¥₹])"
+)
+_UNIT_FIRST = re.compile(r"([+-]?)([$€£¥₹]|(?:usd|eur|gbp|chf|inr|[acn]z?\$|us\$|r\$|rs)\.?) ?(.+)")
+_ERROR = re.compile(r"#+|#[a-z/\d_]+[!?]|#n/a")
 _GROUPED = r"[1-9]\d{{0,2}}(?:{0}\d{{2,3}})*{0}\d{{3}}"
 _NUMBERS = {
     mark: re.compile(
@@ -61,6 +76,10 @@ _DATE = re.compile(
     rf"(?:(?:t|,? ){_CLOCK})?",
     re.ASCII,
 )
+
+
+class Unreadable(DemurError):
+    """A cell has no reading at all, as opposed to two."""
 
 
 def fold(text: str) -> str:
@@ -98,6 +117,47 @@ def number_readings(text: str) -> Readings:
     return readings
 
 
+def split_unit(text: str) -> tuple[str, str]:
+    """The number and the unit in folded text such as "74 bhp". Any other text has no unit."""
+    if len(text) <= LONGEST_VALUE:
+        if (first := _UNIT_FIRST.fullmatch(text)) and number_readings(first[1] + first[3]):
+            return first[1] + first[3], first[2]
+        if (last := _UNIT_LAST.fullmatch(text)) and number_readings(last[1]):
+            return last[1], last[2]
+    return text, ""
+
+
+def unit_key(unit: str) -> str:
+    """One name for a unit, so that "Sq. Ft" is "sqft", and "years" is "year"."""
+    key = re.sub(r"[ .^]", "", unicodedata.normalize("NFKC", fold(unit)))
+    return key.removesuffix("s") if len(key) > 2 and key.isalpha() else key
+
+
+def is_error(text: str) -> bool:
+    """Whether folded text is what a spreadsheet shows in place of a value."""
+    return bool(_ERROR.fullmatch(text))
+
+
+def number_as_date(value: float, form: DateForm) -> float | None:
+    """Seconds since 1970, if the number is a date in this form."""
+    seconds = None
+    if form == "digits":
+        digits = f"{value:.0f}"
+        if value % 1 == 0 and re.fullmatch(r"(?:19|20)(?:\d\d){2,6}", digits):
+            with contextlib.suppress(ValueError):
+                rest = re.findall("..", digits[4:] + "01" * (len(digits) == 6))
+                seconds = _epoch(int(digits[:4]), *map(int, rest))
+    elif form == "years":
+        if 1 <= value < 9_999:
+            start, end = (_epoch(int(value) + later, 1, 1) for later in (0, 1))
+            seconds = round(start + value % 1 * (end - start))
+    elif form == "serial":
+        seconds = round((value - 25_569) * DAY) if 1 <= value < 1e6 else None
+    elif abs(value / PER_SECOND[form]) < FURTHEST_SECONDS:
+        seconds = value / PER_SECOND[form]
+    return seconds
+
+
 def date_readings(text: str) -> Readings:
     """Seconds since 1970 in UTC, under each order of day and month with which text is a date."""
     match = _DATE.fullmatch(text) if len(text) <= LONGEST_VALUE else None
@@ -125,7 +185,7 @@ def settle(readings: Readings, convention: str | None, cell: object, kind: str) 
     if len(values) == 1:
         return values.pop()
     if not values:
-        raise DemurError(f"{quoted(cell)} is not a {kind}")
+        raise Unreadable(f"{quoted(cell)} is not a {kind}")
     if "." in readings:
         raise DemurError(
             f"{quoted(cell)} could be {readings['.']:g} or {readings[',']:g}; "
@@ -140,6 +200,10 @@ def settle(readings: Readings, convention: str | None, cell: object, kind: str) 
 def date_text(seconds: float) -> str:
     moment = datetime.datetime(1970, 1, 1) + datetime.timedelta(seconds=round(seconds))
     return moment.isoformat().removesuffix("T00:00:00")
+
+
+def _epoch(*parts: Any) -> float:
+    return datetime.datetime(*parts).replace(tzinfo=datetime.UTC).timestamp()
 
 
 @functools.lru_cache(maxsize=16_384)

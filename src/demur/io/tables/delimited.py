@@ -2,12 +2,13 @@
 
 import collections
 import csv
-import io
 import itertools
+import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import chardet
 import numpy as np
@@ -16,11 +17,24 @@ import pyarrow as pa
 import pyarrow.csv
 
 from demur.errors import DemurError
+from demur.io.tables import spaced
+from demur.io.tables.body import table_below
 from demur.io.tables.cells import number_readings
-from demur.io.tables.header import SAMPLE_ROWS, Grid, Header, find_header, usual_width
+from demur.io.tables.header import (
+    SAMPLE_ROWS,
+    Grid,
+    Header,
+    find_header,
+    has_value,
+    is_measure,
+    is_value,
+    usual_width,
+    without_comments,
+)
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Batch, Table
 
+T = TypeVar("T")
 BLOCK_BYTES = 4 << 20
 # In order of preference: where two fit equally well, the commas are decimal marks.
 DELIMITERS = "\t;|,"
@@ -59,27 +73,100 @@ def as_utf8(path: Path, encoding: str | None, scratch: Path) -> Path:
     return copy
 
 
-def read_delimited(path: Path, label: str, options: ReadOptions) -> Table:
+def read_delimited(path: Path, label: str, options: ReadOptions, scratch: Path) -> Table:
+    head, delimiter = _head(path), options.delimiter
+    with path.open(encoding="utf-8-sig") as lines:
+        if spaced.is_arff("".join(head)):
+            path, delimiter = spaced.with_tabs(spaced.split_arff(lines), scratch / "tabs"), "\t"
+        elif isinstance(found := _separator(head, options), str):
+            delimiter = found
+        else:
+            rows = spaced.split_spaced(lines, found)
+            path, delimiter = spaced.with_tabs(rows, scratch / "tabs"), "\t"
+    grid = _sample(csv.reader(_head(path), delimiter=delimiter), options)
+    rows_only = without_comments(grid)
+    header = find_header(grid, options, _has_row_names(rows_only, head, delimiter))
+    width = max(usual_width(rows_only), max(header.names, default=0) + 1)
+    table = table_below(header, _raw_batches(path, delimiter, width, header), label)
+    return replace(table, delimiter=delimiter)
+
+
+def _head(path: Path) -> list[str]:
+    """Enough lines to find the header in, however wide the table or long its comments."""
     with path.open(encoding="utf-8-sig", newline="") as file:
-        head = "".join(file.readlines(BLOCK_BYTES // 8))
-    grids = {d: _grid(head, d, options) for d in options.delimiter or DELIMITERS}
-    delimiter = max(grids, key=lambda candidate: _regularity(grids[candidate]))
-    if usual_width(grids[delimiter]) == 1 and not options.delimiter:
-        delimiter = "," if "," not in head else delimiter
-    header = find_header(grids[delimiter], options)
-    width = max(usual_width(grids[delimiter]), max(header.names, default=0) + 1)
-    batches = map(header.trim, _raw_batches(path, delimiter, width, header))
-    return Table(label, list(header.names.values()), batches, delimiter)
+        return file.readlines(BLOCK_BYTES // 8) + list(itertools.islice(file, 5))
 
 
-def _grid(text: str, delimiter: str, options: ReadOptions) -> Grid:
-    records = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-    return list(itertools.islice(records, SAMPLE_ROWS + (options.header_row or 0)))
+def _sample(rows: Iterator[list[str]], options: ReadOptions) -> Grid:
+    grid: list[list[str]] = []
+    for row in rows:
+        grid.append(row)
+        if row and not row[0].startswith("#"):
+            break
+    return grid + list(itertools.islice(rows, SAMPLE_ROWS + (options.header_row or 0)))
+
+
+def _separator(head: list[str], options: ReadOptions) -> str | re.Pattern[str]:
+    """The character between cells, or with runs of spaces between them, a cell's pattern."""
+
+    def best(splits: dict[T, Iterator[list[str]]]) -> tuple[T, Grid]:
+        grids = {key: without_comments(_sample(rows, options)) for key, rows in splits.items()}
+        return max(grids.items(), key=lambda pair: _regularity(pair[1]))
+
+    candidates = options.delimiter or DELIMITERS
+    delimiter, grid = best({d: csv.reader(head, delimiter=d) for d in candidates})
+    if options.delimiter in (None, " "):
+        cell, by_spaces = best({c: spaced.split_spaced(head, c) for c in spaced.SPACED_CELLS})
+        if options.delimiter and _regularity(by_spaces) >= _regularity(grid):
+            return cell
+        if not options.delimiter and _spaces_fit_better(by_spaces, grid, delimiter):
+            return cell
+    is_one_column = usual_width(grid) == 1 and not options.delimiter
+    return "," if is_one_column and "," not in "".join(head) else delimiter
+
+
+def _spaces_fit_better(by_spaces: Grid, grid: Grid, delimiter: str) -> bool:
+    """It takes evidence, since a cell may have spaces too: 74 bhp, 12 High St, a date and time."""
+    width, (is_table, regular) = usual_width(grid), _regularity(by_spaces)
+    rows = [row for row in grid if len(row) == width][-20:]
+    if not is_table:
+        return False
+    first = next(filter(None, by_spaces))
+    if width == 1:
+        is_headed = len(first) == usual_width(by_spaces)
+        is_split = any(map(has_value, by_spaces)) and not all(is_measure(r[0]) for r in rows[1:])
+        return _are_packed(rows) or (is_headed and is_split)
+    has_runs = delimiter == "\t" and not all(cell for row in rows for cell in row[1:-1])
+    is_headless = delimiter == "\t" and has_value(first)
+    return regular + is_headless > _regularity(grid)[1] and (has_runs or _are_packed(rows))
+
+
+def _are_packed(rows: Grid) -> bool:
+    """Whether most rows have a cell with several values in it, and spaces between them."""
+
+    def is_packed(cell: str) -> bool:
+        return sum(map(is_value, cell.split()[:9])) > 1 and not is_measure(cell)
+
+    return 2 * sum(any(map(is_packed, row[:9])) for row in rows) > len(rows)
 
 
 def _regularity(grid: Grid) -> tuple[bool, int]:
     width = usual_width(grid)
     return width > 1, sum(len(row) == width for row in grid)
+
+
+def _has_row_names(grid: Grid, head: list[str], delimiter: str) -> bool:
+    """R starts each row with its name, and gives that column no cell in the header."""
+    width, filled = usual_width(grid), [row for row in grid if row]
+    rows = [row for row in filled if len(row) == width]
+    if not rows or len(filled[0]) != width - 1 or not all(map(has_value, rows[:1])):
+        return False
+    names = [row[0] for row in rows]
+    # Unquoted, a row with a comma too many looks the same.
+    counts = delimiter != "," and names == [str(n + 1) for n in range(len(rows))]
+    is_quoted = all(line.startswith('"') for line in head[-1:] + head[:1])
+    is_full = any(row[-1].strip() for row in rows) and not has_value(filled[0])
+    return is_full and len(set(names)) == len(names) and (counts or is_quoted)
 
 
 def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iterator[Batch]:

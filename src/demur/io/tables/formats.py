@@ -1,9 +1,11 @@
 """Reads Parquet, JSON Lines and spreadsheets."""
 
+import contextlib
 import datetime
 import itertools
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import numpy as np
 import polars as pl
 
 from demur.errors import DemurError, listed, quoted, suggestion
+from demur.io.tables.body import table_below
 from demur.io.tables.header import SAMPLE_ROWS, checked_names, find_header
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import JSON_START, Batch, Table, batch_rows, in_batches
@@ -87,10 +90,7 @@ def read_spreadsheet(path: Path, label: str, options: ReadOptions) -> Table:
 
     try:
         with path.open("rb") as file, python_calamine.load_workbook(file) as book:
-            sheets = {
-                name: book.get_sheet_by_name(name, load_merged_cells=False)
-                for name in book.sheet_names
-            }
+            sheets = {name: _sheet(book, name) for name in book.sheet_names}
     except python_calamine.CalamineError as error:
         raise DemurError(f"it is not a whole xlsx workbook ({error})") from error
     filled = [name for name, sheet in sheets.items() if sheet.height]
@@ -100,14 +100,37 @@ def read_spreadsheet(path: Path, label: str, options: ReadOptions) -> Table:
         raise DemurError(f"no sheet {quoted(options.sheet)}; {suggestion(options.sheet, sheets)}")
     if options.sheet is None and len(used) > 1:
         raise DemurError(f"the sheets {listed(used)} all hold data; choose one with --sheet")
-    sheet = sheets[options.sheet or next(iter(used or sheets))]
-    rows = sheet.to_python(skip_empty_area=False)
+    rows = _unmerged(sheets[options.sheet or next(iter(used or sheets))])
     grid = [list(map(_sheet_text, row)) for row in rows]
     header = find_header(grid[: SAMPLE_ROWS + (options.header_row or 0)], options)
     frame = pl.DataFrame(grid, orient="row").select(pl.all().replace("", None))
     stored = (n for at, n in header.names.items() if any(type(row[at]) is float for row in rows))
-    batches = map(header.trim, in_batches(frame, 1))
-    return Table(label, list(header.names.values()), batches, stored_numbers=frozenset(stored))
+    return replace(
+        table_below(header, in_batches(frame, 1), label), stored_numbers=frozenset(stored)
+    )
+
+
+def _sheet(book: Any, name: str) -> Any:
+    from python_calamine import MergedCellsNotSupported
+
+    try:
+        return book.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:
+        return book.get_sheet_by_name(name, load_merged_cells=False)
+
+
+def _unmerged(sheet: Any) -> list[list[Any]]:
+    """A merged cell fills its range, unless it is alone in its row: that is a title or a note."""
+    from python_calamine import MergedCellsNotSupported
+
+    rows: list[list[Any]] = sheet.to_python(skip_empty_area=False)
+    with contextlib.suppress(MergedCellsNotSupported):
+        for (top, left), (bottom, right) in sheet.merged_cell_ranges:
+            if top < len(rows) and left < len(rows[top]):
+                value, is_alone = rows[top][left], rows[top].count("") == len(rows[top]) - 1
+                for row in () if is_alone and left < right else rows[top : bottom + 1]:
+                    row[left : right + 1] = [value] * len(row[left : right + 1])
+    return rows
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any] | str, str]]:

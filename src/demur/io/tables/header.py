@@ -1,64 +1,71 @@
-"""Finds the table in a grid of text: its header, and which rows and columns hold anything."""
+"""Finds the header in a grid of text, among titles, comments and a row of units."""
 
 import collections
+import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
-import polars as pl
 
 from demur.errors import DemurError, listed, quoted
 from demur.io.tables import cells
 from demur.io.tables.options import ReadOptions
-from demur.io.tables.table import Batch
 
 SAMPLE_ROWS = 200
-Grid = Sequence[Sequence[str]]
+Row = Sequence[str]
+Grid = Sequence[Row]
+
+_ROWS_FOR_TYPES = 20
+_YEAR = re.compile(r"(?:1[7-9]|2[01])\d\d")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|.*(?:[a-z\d]/[a-z]|[°º%‰²³^μ$€£¥₹]| per ).*|(?:deg|sq|cu)\W?\w*"
+    r"|[kmgcdhnu]?(?:[mgslnjwvatkcfhb]|pa|hz|wh|va|ah|nm|bar|mol|ohm|cal)[23]?"
+    r"|(?:unit|sec|second|min|minute|hr|hour|day|week|month|yr|year|meter|metre|mile|lb|ton|tonne"
+    r"|lit(?:er|re)|gram|volt|amp|watt|count|pc|piece|person|dollar|euro|cycle|thousand|million)s?"
+    r"|in|ft|oz|ha|psi|rpm|mph|kph|mpg|b?hp|pp[mb]|db|rad|mmhg|bpm|pct|percent|usd|eur|gbp|celsius"
+)
 
 
 @dataclass
 class Header:
-    header_row: int
+    last_row: int
+    """The rows of data come after it."""
     names: dict[int, str]
     """By position. A column with neither a name nor values is left out."""
-
-    def trim(self, batch: Batch) -> Batch:
-        """Names the columns of a batch of raw rows, and drops its titles and empty rows."""
-        frame, broken = batch.frame, dict(batch.broken)
-        for at, column in enumerate(frame):
-            if at not in self.names and column.null_count() < len(column):
-                for row in column.str.contains(r"\S").arg_true():
-                    why = f"it has {quoted(column[row])} in column {at + 1}, which has no name"
-                    broken.setdefault(row, why)
-        filled = np.zeros(len(frame), bool)
-        for column in frame:
-            filled |= column.str.contains(r"[^\s`]").fill_null(False).to_numpy()
-            if filled.all():
-                break
-        if frame.width == 1:
-            # A table of one column writes a missing value as "", and a blank line as nothing.
-            filled |= frame.to_series().eq_missing("").to_numpy()
-        keep = filled & (batch.numbers > self.header_row)
-        frame = frame.select(pl.nth(at).alias(name) for at, name in self.names.items())
-        positions = np.cumsum(keep) - 1
-        broken = {int(positions[row]): why for row, why in broken.items() if keep[row]}
-        frame = frame if keep.all() else frame.filter(keep)
-        return Batch(frame, batch.numbers[keep], broken, batch.done)
+    unnamed: frozenset[str]
+    """The names that were made up for the header's empty cells."""
+    numeric: set[int]
+    """The positions of the columns that start with numbers or dates."""
+    comments: int
+    notices: list[str]
 
 
-def find_header(grid: Grid, options: ReadOptions) -> Header:
-    filled = [{at for at, cell in enumerate(row) if cell.strip()} for row in grid]
-    if not any(filled):
+def find_header(grid: Grid, options: ReadOptions, row_names: bool = False) -> Header:
+    """With `row_names`, the header lacks a cell for the first column."""
+    if not any(map(_filled, grid)):
         raise DemurError("it is empty")
-    header_row = _header_row(grid, filled) if options.header_row is None else options.header_row
-    if header_row > len(grid):
-        raise DemurError(f"--header-row is {header_row}, but it has only {len(grid)} rows")
-    header = grid[header_row - 1] if header_row else []
-    width = len(header) or usual_width(grid)
-    used = set().union(*filled[max(header_row - 1, 0) :]) & set(range(width))
-    names = [header[at] if header and header[at].strip() else None for at in sorted(used)]
-    named = checked_names([n or f"column_{at + 1}" for at, n in enumerate(names)], options)
-    return Header(header_row, dict(zip(sorted(used), named, strict=True)))
+    rows, last, notices = without_comments(grid), options.header_row, []
+    if last is None:
+        last = _header_row(rows, usual_width(rows) if row_names else 0)
+    if last > len(grid):
+        raise DemurError(f"--header-row is {last}, but it has only {len(grid)} rows")
+    header = [""] * row_names + list(rows[last - 1] or grid[last - 1]) if last else []
+    # NumPy and gnuplot write the header as a comment.
+    header[:1] = [re.sub(r"^# +(?!of )(?=\S)", "", name) for name in header[:1]]
+    numeric = _numeric_columns(rows[last + 1 :] or rows[last:])
+    if options.header_row is None and (two := _two_rows(rows, last, header, numeric)):
+        last, header = two
+        notices.append(f"Read rows {last - 1} and {last} as one header.")
+    if 0 < last < len(rows) and _holds_units(rows[last], numeric):
+        last += 1
+        notices.append(f"Skipped row {last}, which holds units.")
+    width = len(header) or usual_width(rows)
+    used = sorted(set().union(*map(_filled, [header, *rows[last:]])) & set(range(width)))
+    given = [header[at] if header and header[at].strip() else None for at in used]
+    names = checked_names([n or f"column_{at + 1}" for at, n in enumerate(given)], options)
+    is_named = options.names or not header
+    unnamed = frozenset(() if is_named else (n for n, g in zip(names, given, strict=True) if not g))
+    comments = sum(bool(old and not new) for old, new in zip(grid[:last], rows, strict=False))
+    return Header(last, dict(zip(used, names, strict=True)), unnamed, numeric, comments, notices)
 
 
 def checked_names(names: Sequence[str], options: ReadOptions) -> list[str]:
@@ -81,15 +88,60 @@ def usual_width(grid: Grid) -> int:
     return max(widths, key=lambda width: (widths[width], width), default=0)
 
 
-def _header_row(grid: Grid, filled: list[set[int]]) -> int:
+def without_comments(grid: Grid) -> Grid:
+    """Empties the # lines at the top, but not the last of them if the table has no other header."""
+
+    def is_comment(row: Row) -> bool:
+        first = row[0].strip()
+        is_data = not first.startswith("# ") and has_value(row[1:])
+        return first[:1] == "#" and not is_data and (first != "#" or len(_filled(row)) == 1)
+
+    top = list(itertools.takewhile(lambda row: not _filled(row) or is_comment(row), grid))
+    rest, width = grid[len(top) :], usual_width(grid[len(top) :])
+    if not any(map(_filled, top)):
+        return grid
+    emptied: list[Row] = [[] for _ in top]
+    below = [row for row in rest if len(row) == width][:_ROWS_FOR_TYPES]
+    numeric = _numeric_columns(below[1:])
+    is_header = below and numeric and not _holds_units(below[0], numeric)
+    if not (is_header and (not has_value(below[0]) or _names_periods(below[0], below[1:]))):
+        names = [at for at, row in enumerate(top) if len(row) == (width or len(row)) > 0]
+        for at in [at for at in names if not _holds_units(top[at], numeric)][-1:] or names[-1:]:
+            emptied[at] = top[at]
+    return [*emptied, *rest]
+
+
+def is_value(cell: str) -> bool:
+    text = cells.fold(cell)
+    return bool(cells.number_readings(text) or cells.date_readings(text))
+
+
+def has_value(row: Row) -> bool:
+    return any(map(is_value, row))
+
+
+def is_measure(cell: str) -> bool:
+    """A value, or a number with a unit."""
+    return is_value(cell) or bool(cells.split_unit(cells.fold(cell))[1])
+
+
+def _filled(row: Row) -> set[int]:
+    return {at for at, cell in enumerate(row) if cell.strip()}
+
+
+def _header_row(grid: Grid, short_of: int) -> int:
     """The fullest row of words above the first full row of values."""
-    tally = collections.Counter(map(len, filter(None, filled)))
-    usual = max(tally, key=lambda count: (tally[count], count))
+    if short_of:
+        return 1 + next(at for at, row in enumerate(grid) if len(row) == short_of - 1)
+    tally = collections.Counter(map(len, filter(None, map(_filled, grid))))
+    usual = max(tally, key=lambda count: (tally[count], count), default=0)
     best, words = None, 0
+    full = next((at for at, row in enumerate(grid) if len(_filled(row)) >= usual), 0)
+    if usual and _names_periods(grid[full], grid[full + 1 :]):
+        return full + 1
     for at, row in enumerate(grid):
-        texts = [cells.fold(cell) for cell in row]
-        values = [cell for cell, text in zip(row, texts, strict=True) if _is_value(text)]
-        count = sum(bool(text) and not text.startswith("```") for text in texts)
+        values = list(filter(is_value, row))
+        count = sum(bool(text) and not text.startswith("```") for text in map(cells.fold, row))
         if values and ((best is not None and words >= usual - 1) or count >= usual):
             if best is None or 2 * words <= usual:
                 raise DemurError(
@@ -105,5 +157,65 @@ def _header_row(grid: Grid, filled: list[set[int]]) -> int:
     return best + 1
 
 
-def _is_value(text: str) -> bool:
-    return bool(cells.number_readings(text) or cells.date_readings(text))
+def _names_periods(row: Row, below: Grid) -> bool:
+    """Whether its values are a run of years or dates, above columns that hold something else."""
+
+    def period(cell: str) -> float | None:
+        text = cells.fold(cell)
+        if _YEAR.fullmatch(text):
+            return (int(text) - 1970) * 365.25 * cells.DAY
+        days = {} if cells.number_readings(text) else cells.date_readings(text)
+        return days.get("mdy", days.get("dmy"))
+
+    places = [at for at, cell in enumerate(row) if is_value(cell)]
+    periods = [found for at in places if (found := period(row[at])) is not None]
+    if len(places) < 2 or len(periods) < len(places) or len(set(periods)) < len(periods):
+        return False
+    under = [r[at] for r in below[:_ROWS_FOR_TYPES] for at in places if at in range(len(r))]
+    in_order = periods in (sorted(periods), sorted(periods, reverse=True))
+    few = 4 * sum(period(cell) is not None for cell in under) < len(under)
+    return few and (in_order or len(periods) > 3)
+
+
+def _numeric_columns(rows: Grid) -> set[int]:
+    votes: collections.Counter[int] = collections.Counter()
+    for row in itertools.islice(filter(_filled, rows), _ROWS_FOR_TYPES):
+        for at, cell in enumerate(row if len(_filled(row)) > 1 or len(row) == 1 else ()):
+            if cells.fold(cell) not in cells.MISSING:
+                votes[at] += 1 if is_measure(cell) else -1
+    return set(+votes)
+
+
+def _words(row: Row, numeric: set[int]) -> dict[int, str]:
+    """In a row without values: what stands where the rows below have them."""
+    texts = {} if any(map(is_measure, row)) else dict(enumerate(map(cells.fold, row)))
+    return {at: text for at, text in texts.items() if at in numeric and text not in cells.MISSING}
+
+
+def _holds_units(row: Row, numeric: set[int]) -> bool:
+    words = [word for word in _words(row, numeric).values() if not cells.is_error(word)]
+    return bool(words) and 2 * sum(bool(_UNIT.fullmatch(word)) for word in words) >= len(words)
+
+
+def _two_rows(
+    grid: Grid, last: int, header: Row, numeric: set[int]
+) -> tuple[int, list[str]] | None:
+    """If a neighbouring row tells apart the header's empty or repeated names: the joint header."""
+    counts = collections.Counter(map(str.strip, header))
+    unclear = {at for at, name in enumerate(header) if not name.strip() or counts[name.strip()] > 1}
+    above, below = grid[last - 2] if last > 1 else [], grid[last] if last < len(grid) else []
+    if (unclear - {0}) & set(_words(below, numeric)):
+        last, upper, lower = last + 1, header, below
+    elif len(above) == len(header) and len(_filled(above)) > 1 and unclear & _filled(above):
+        upper, lower = above, header
+    else:
+        return None
+    pairs = [(a.strip(), b.strip()) for a, b in itertools.zip_longest(upper, lower, fillvalue="")]
+    groups = [pairs[0][0]]
+    for top, _ in pairs[1:]:
+        groups.append(top or groups[-1])
+    counts = collections.Counter(name for _, name in pairs)
+    return last, [
+        f"{group} {name}".strip() if name and counts[name] > 1 and name != group else name or top
+        for group, (top, name) in zip(groups, pairs, strict=True)
+    ]

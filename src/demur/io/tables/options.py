@@ -1,12 +1,11 @@
 """The options that settle what a file leaves ambiguous."""
 
 import codecs
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from demur.errors import DemurError, quoted
-from demur.io.files import PathLike
+from demur.io.files import PathLike, table_files
 from demur.io.tables.cells import DateOrder, DecimalMark
 from demur.keywords import Options, option
 
@@ -20,7 +19,7 @@ class ReadOptions(Options, heading="Reading a file"):
     header_row: int | None = option(None, "The row with the column names, from 1.", ge=0)
     no_header: bool = option(False, "The columns are column_1, column_2 and so on.")
     names: Sequence[str] = option("", "Column names, in place of the file's.", metavar="A,B,...")
-    delimiter: str | None = option(None, "The character between cells, or `tab`.")
+    delimiter: str | None = option(None, "The character between cells, `tab` or `space`.")
     encoding: str | None = option(None, "The text encoding, such as cp1250.")
     sheet: str | None = option(None, "The sheet of a workbook.")
     images: PathLike | None = option(None, "Where the data's images are.", metavar="FOLDER")
@@ -31,8 +30,8 @@ class ReadOptions(Options, heading="Reading a file"):
             vars(self)["header_row"] = 0
         if isinstance(self.names, str):
             vars(self)["names"] = self.names.split(",") if self.names else ()
-        if self.delimiter in ("tab", "\\t"):
-            vars(self)["delimiter"] = "\t"
+        spelt = {"tab": "\t", "\\t": "\t", "space": " "}
+        vars(self)["delimiter"] = spelt.get(self.delimiter or "", self.delimiter)
         if self.delimiter is not None and (
             len(self.delimiter.encode()) != 1 or self.delimiter in '"\r\n'
         ):
@@ -45,7 +44,10 @@ class ReadOptions(Options, heading="Reading a file"):
     def image_folder(self, data: object) -> Path:
         if self.images is not None:
             return Path(self.images)
-        return Path(data).parent if isinstance(data, str | os.PathLike) else Path()
+        folders = {path.parent for path in table_files(data)} or {Path()}
+        if len(folders) > 1:
+            raise DemurError("the tables are in several folders; give the one for --images")
+        return folders.pop()
 
     @property
     def markers(self) -> tuple[str, ...]:

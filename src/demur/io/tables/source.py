@@ -17,10 +17,12 @@ import polars as pl
 import pyarrow as pa
 
 from demur.errors import DemurError, quoted
+from demur.io.files import PathLike, table_files
 from demur.io.tables import formats
 from demur.io.tables.delimited import as_utf8, read_delimited
 from demur.io.tables.header import checked_names
 from demur.io.tables.options import ReadOptions
+from demur.io.tables.parts import joined_files
 from demur.io.tables.table import Batch, Table, in_batches
 from demur.runtime.environment import cpu_limit
 
@@ -29,10 +31,21 @@ _READ_ERRORS = (DemurError, OSError, EOFError, zlib.error, csv.Error, pa.ArrowEx
 
 @contextlib.contextmanager
 def open_table(data: Any, options: ReadOptions) -> Iterator[Table]:
-    if not isinstance(data, str | os.PathLike):
+    if not (paths := table_files(data)):
         frame = as_frame(data, options)
         yield Table("the data", frame.columns, in_batches(frame, 0))
-        return
+    elif len(paths) == 1:
+        with _open_path(data if data == "-" else paths[0], options) as table:
+            yield table
+    else:
+        if len({path.resolve() for path in paths}) < len(paths):
+            raise DemurError("a file is named twice, so its rows would count twice")
+        label = f"{paths[0]} and {len(paths) - 1:,} more"
+        yield joined_files(paths, label, lambda path: _open_path(path, options))
+
+
+@contextlib.contextmanager
+def _open_path(data: PathLike, options: ReadOptions) -> Iterator[Table]:
     pa.set_cpu_count(cpu_limit())
     label = "standard input" if data == "-" else os.fspath(data)
     with tempfile.TemporaryDirectory(prefix="demur-") as scratch:
@@ -44,8 +57,8 @@ def open_table(data: Any, options: ReadOptions) -> Iterator[Table]:
 
 def as_frame(data: Any, options: ReadOptions) -> pl.DataFrame:
     """A pandas or Polars frame, a dict of columns or a list of dicts, as a Polars frame."""
-    if isinstance(data, pl.DataFrame):
-        columns = data.get_columns()
+    if isinstance(data, pl.DataFrame | pl.LazyFrame):
+        columns = data.lazy().collect().get_columns()
     elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         keys = dict.fromkeys(key for row in data for key in row)
         columns = [formats.series_of(str(key), [row.get(key) for row in data]) for key in keys]
@@ -83,6 +96,8 @@ def _open_file(data: Any, label: str, options: ReadOptions, scratch: Path) -> Ta
     path = Path(data)
     if data == "-":
         path = _copied(sys.stdin.buffer, scratch / "input")
+    elif path.is_dir():
+        raise DemurError("this folder has no CSV, Parquet, JSON Lines, ARFF or xlsx file")
     elif not path.is_file():
         with path.open("rb") as stream:
             path = _copied(stream, scratch / "input")
@@ -96,7 +111,7 @@ def _open_file(data: Any, label: str, options: ReadOptions, scratch: Path) -> Ta
     path = as_utf8(path, options.encoding, scratch)
     if b"".join(_start(path).split()).removeprefix(b"\xef\xbb\xbf").startswith((b'{"', b'[{"')):
         return formats.read_json_lines(path, label, options)
-    return read_delimited(path, label, options)
+    return read_delimited(path, label, options, scratch)
 
 
 def _start(path: Path) -> bytes:

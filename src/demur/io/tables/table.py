@@ -1,12 +1,13 @@
 """What every format is read into: named columns, in batches."""
 
-from collections.abc import Iterator
+import bisect
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
-from demur.arrays import Indices
+from demur.arrays import Flags, Indices
 
 BATCH_CELLS = 500_000
 JSON_START = "\0json"
@@ -25,6 +26,13 @@ class Batch:
     plain_numbers: set[str] = field(default_factory=set)
     """Columns that a reader has found to hold nothing but plain numbers."""
 
+    def take(self, keep: Flags) -> "Batch":
+        if keep.all():
+            return self
+        positions = np.cumsum(keep) - 1
+        broken = {int(positions[row]): why for row, why in self.broken.items() if keep[row]}
+        return Batch(self.frame.filter(keep), self.numbers[keep], broken, self.done)
+
 
 @dataclass
 class Table:
@@ -35,22 +43,32 @@ class Table:
     delimiter: str | None = None
     stored_numbers: frozenset[str] = frozenset()
     """Text columns that hold cells which the file stored as numbers, so with a decimal point."""
+    unnamed: frozenset[str] = frozenset()
+    """Columns whose cell in the header is empty."""
+    notices: list[str] = field(default_factory=list)
+    """What was skipped. It is complete once every batch has been read."""
+    parts: list[tuple[int, "Table"]] = field(default_factory=list)
+    """Of several files: each one opened so far, after the amount added to its row numbers."""
 
-    def whole(self) -> Batch:
-        batches = list(self.batches)
-        starts = np.cumsum([0] + [len(batch.numbers) for batch in batches]).tolist()
-        return Batch(
-            pl.concat([batch.frame for batch in batches]),
-            np.concatenate([batch.numbers for batch in batches]),
-            {
-                start + row: why
-                for start, batch in zip(starts, batches, strict=False)
-                for row, why in batch.broken.items()
-            },
-        )
+    def part(self, number: int) -> tuple[int, "Table"]:
+        after = bisect.bisect(self.parts, number, key=lambda part: part[0])
+        return self.parts[after - 1] if after else (0, self)
 
     def place(self, batch: Batch, row: int) -> str:
-        return f"{self.label}, row {batch.numbers[row]}"
+        start, part = self.part(batch.numbers[row])
+        return f"{part.label}, row {batch.numbers[row] - start}"
+
+
+def joined(batches: Sequence[Batch]) -> Batch:
+    done, batches = batches[-1].done, [b for b in batches if len(b.numbers)] or batches[-1:]
+    starts = np.cumsum([0] + [len(batch.numbers) for batch in batches]).tolist()
+    broken = {
+        start + row: why
+        for start, batch in zip(starts, batches, strict=False)
+        for row, why in batch.broken.items()
+    }
+    numbers = np.concatenate([batch.numbers for batch in batches])
+    return Batch(pl.concat([batch.frame for batch in batches]), numbers, broken, done)
 
 
 def batch_rows(width: int) -> int:
