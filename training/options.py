@@ -49,7 +49,8 @@ class ColumnOptions(SplitOptions, heading="Columns"):
     target: Names = _columns("What to predict.", usual="the last column")
     ignore: Names = _columns("Columns to leave out.")
     categorical: Names = _columns("Columns whose values are labels, even if they are numbers.")
-    numeric: Names = _columns("Columns to use as numbers, even if they look like row ids.")
+    numeric: Names = _columns("Columns to use as numbers, even if they look like ids or dates.")
+    date: Names = _columns("Dates written as numbers: Unix time, 20240131, serials or years.")
     corrections: Any = option(
         (), "From `reviews export`: fitted, and never held out.", multiple=True, metavar="FILE"
     )

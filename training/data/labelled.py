@@ -9,13 +9,16 @@ import polars as pl
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
-from demur.inputs.columns import Column, NumberColumn
+from demur.inputs.columns import CategoryColumn, Column, NumberColumn
 from demur.io.tables.cells import fold
 from demur.manifest import Target
-from demur.training.data import column_types
-from demur.training.data.loader import LoadedTable, unbiased
+from demur.training.data import column_types, numeric_dates
+from demur.training.data.loader import LoadedTable, say_some, unbiased
+from demur.training.data.sentinels import sentinels
 from demur.training.data.splitting import Groups
 from demur.training.options import ColumnOptions
+
+MOST_COLUMNS = 10_000
 
 
 @dataclass
@@ -35,59 +38,58 @@ class Labelled:
 def read_for_training(
     loaded: LoadedTable, more: Sequence[LoadedTable], asked: ColumnOptions
 ) -> Labelled:
-    options, say = loaded.options, loaded.say
-    table, frame, markers = loaded.table, loaded.batch.frame, options.markers
+    table, frame, say = loaded.table, loaded.batch.frame, loaded.say
     targets, ignored, categorical, numeric, split_by = column_roles(loaded, asked)
-    kind = {
-        name: "category" if name in categorical else column_types.kind_of(frame[name], markers)
-        for name in table.names
-        if name not in ignored
-    } | dict.fromkeys(numeric, "number")
+    kinds = dict.fromkeys(categorical, "category") | dict.fromkeys(numeric, "number")
+    names = [*targets, *(name for name in table.names if name not in {*targets, *ignored})]
+    if len(names) > MOST_COLUMNS:
+        raise DemurError(
+            f"{table.label} has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}"
+        )
+    by_name = {name: _draft(loaded, more, name, kinds.get(name)) for name in names}
     for name in targets:
-        if kind[name] not in ("number", "empty"):
-            numbers = [other.strip() for other in kind if kind[other] == "number"]
-            raise DemurError(
-                f"the target {quoted(name)} does not hold numbers, and demur predicts numbers; "
+        if by_name[name].kind != "number":
+            numbers = [draft.name for draft in by_name.values() if draft.kind == "number"]
+            advice = column_types.mixed_units(frame[name]) or (
+                "demur predicts numbers; "
                 f"name a numeric column with --target: {listed(numbers, 12) or 'there is none'}"
             )
+            raise DemurError(f"the target {quoted(name)} does not hold numbers, and {advice}")
     if not asked.target:
         say(f"Predicting the last column, {listed(targets)}; --target names another.")
-    inputs = [name for name in kind if name not in targets]
-    inputs = [name for name in inputs if name not in split_by or kind[name] == "date"]
-
-    def with_corrections(name: str) -> pl.Series:
-        """These may bring a new category."""
-        others = [own.cells(name) for own in more if fold(name) in map(fold, own.table.names)]
-        joins = others and kind[name] == "category"
-        return pl.concat([loaded.cells(name), *others]) if joins else frame[name]
-
-    drafts = [
-        column_types.draft_column(
-            with_corrections(name), kind[name], markers, literal=name in categorical
-        )
-        for name in targets + inputs
-    ]
-    values, drafts = loaded.read(drafts, ", --categorical or --ignore")
+    _find_dates(loaded, by_name, {*targets, *kinds})
+    inputs = [n for n in names[len(targets) :] if n not in split_by or by_name[n].kind == "date"]
+    drafts = [by_name[name] for name in targets + inputs]
+    values, drafts = loaded.read(drafts, len(targets), ", --categorical or --ignore")
     keep = loaded.labelled_rows(values[:, : len(targets)])
 
-    used = []
+    used, notices, rows = [], [], keep & ~loaded.fit_only
     for at, name in enumerate(inputs, len(targets)):
-        why = column_types.why_useless(drafts[at], values[keep & ~loaded.fit_only, at])
-        only_number = len(inputs) == 1 and kind[name] == "number"
+        draft, series = drafts[at], frame[name].filter(rows)
+        why = column_types.why_useless(draft, values[rows, at], series, name in table.unnamed)
+        only_number = len(inputs) == 1 and draft.kind == "number"
         if why is None or (why != "it is empty" and (name in numeric or only_number)):
             used.append(at)
+            if (
+                draft.kind == "category"
+                and name not in kinds
+                and (why := column_types.mixed_units(series))
+            ):
+                notices.append(f"Read {quoted(draft.name)} as a category: {why}.")
         else:
-            say(f"Left out {quoted(name.strip())}: {why}.")
+            notices.append(f"Left out {quoted(draft.name)}: {why}.")
+    say_some(notices, say)
     if not used:
         raise DemurError(f"{table.label} has no column to predict {listed(targets)} from")
     read = [*range(len(targets)), *used]
     parts, pairs = [values[np.ix_(keep, np.array(read))]], [(loaded, keep)]
     for own in more:
-        added, _ = own.read([drafts[at] for at in read])
+        added, _ = own.read([drafts[at] for at in read], len(targets))
         kept = own.labelled_rows(added[:, : len(targets)])
         parts.append(added[kept])
         pairs.append((own, kept))
     values = np.concatenate(parts) if more else parts[0]
+    _check_sentinels(loaded, [drafts[at] for at in read], values, set(map(str.strip, numeric)))
     return Labelled(
         table.label,
         [drafts[at] for at in used],
@@ -100,11 +102,58 @@ def read_for_training(
     )
 
 
+def _draft(loaded: LoadedTable, more: Sequence[LoadedTable], name: str, kind: str | None) -> Column:
+    markers = loaded.options.markers
+    draft = loaded.dates.get(name) or column_types.draft_column(
+        loaded.batch.frame[name], kind, markers
+    )
+    if isinstance(draft, CategoryColumn):
+        # Corrections may bring a new category.
+        others = [table.cells(name) for table in more if fold(name) in map(fold, table.table.names)]
+        if others:
+            return column_types.with_levels(draft, pl.concat([loaded.cells(name), *others]))
+    return draft
+
+
+def _find_dates(loaded: LoadedTable, drafts: dict[str, Column], settled: set[str]) -> None:
+    """Replaces the drafts of numbers that are likely to be dates."""
+    notices, markers = [], loaded.options.markers
+    for name, draft in drafts.items():
+        if draft.kind == "number" and not draft.unit and name not in settled:
+            series = loaded.batch.frame[name]
+            if (likelihood := numeric_dates.likelihood(series, markers)) == "likely":
+                drafts[name] = numeric_dates.as_date(series, markers)
+            elif likelihood:
+                notices.append(
+                    f"Read {draft.name!r} as numbers. If they are dates, give --date {draft.name!r}"
+                )
+    say_some(notices, loaded.say)
+
+
+def _check_sentinels(
+    loaded: LoadedTable, columns: Sequence[Column], values: Floats, kept: set[str] | None
+) -> None:
+    """`kept` columns were asked for as they are. Without it the model exists, so nothing stops."""
+    notices = []
+    for code, found in sentinels(columns, values).items():
+        if names := [name for name in found if name not in (kept or ())]:
+            fact = f"{code} piles up far outside the other values of {listed(names)}"
+            advice = f"means missing, give --missing {code}"
+            if len(names) > 1 and kept is not None:
+                raise DemurError(
+                    f"{loaded.table.label}: {fact}; if it {advice} or, to keep it as a value, "
+                    f"give --numeric {','.join(names)!r}"
+                )
+            notices.append(f"{fact}, and is read as a value. If it {advice}")
+    say_some(notices, loaded.say)
+
+
 def read_for_model(
     loaded: LoadedTable, columns: Sequence[Column], fitted: Sequence[Target]
 ) -> Labelled:
     targets = [target.column for target in fitted]
-    values, _ = loaded.read([*targets, *columns])
+    values, read = loaded.read([*targets, *columns], len(targets))
+    _check_sentinels(loaded, read, values, None)
     keep = loaded.labelled_rows(values[:, : len(targets)])
     return Labelled(
         loaded.table.label,
@@ -121,12 +170,12 @@ def read_for_model(
 def column_roles(
     loaded: LoadedTable, asked: ColumnOptions, never_target: str = ""
 ) -> list[list[str]]:
-    """The columns that are targets, ignored, categorical, numeric and split by."""
+    """The columns that are targets, ignored, categorical, numeric and split by. Notes the dates."""
     table = loaded.table
     unbiased(loaded.fit_only, table.label, lambda text: None)
     roles = {
         option: column_types.find_columns(getattr(asked, option), table.names, f"--{option}")
-        for option in ("target", "ignore", "categorical", "numeric")
+        for option in ("target", "ignore", "categorical", "numeric", "date")
     }
     roles["ignore"] += loaded.marks
     roles["split-by"] = column_types.find_columns(asked.split_by, table.names, "--split-by")
@@ -136,8 +185,11 @@ def column_roles(
         roles["target"] = [n for n in table.names if n not in (*roles["ignore"], never_target)][-1:]
         if not roles["target"]:
             raise DemurError(f"{table.label} has no column left to predict")
-    clashes = [("target", other) for other in ("ignore", "categorical", "split-by")]
+    clashes = [("target", other) for other in ("ignore", "categorical", "date", "split-by")]
+    clashes += [("date", other) for other in ("ignore", "categorical", "numeric")]
     for one, other in (*clashes, ("categorical", "numeric"), ("ignore", "numeric")):
         if both := [name for name in roles[one] if name in roles[other]]:
             raise DemurError(f"{listed(both)} is given to both --{one} and --{other}")
+    for name in roles.pop("date"):
+        loaded.dates[name] = numeric_dates.as_date(loaded.batch.frame[name], loaded.options.markers)
     return list(roles.values())

@@ -1,13 +1,16 @@
 """A table with labels, whole and in memory."""
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
 from demur.arrays import Flags, Floats
-from demur.errors import DemurError
+from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import CategoryColumn, Column, DateColumn, Problem, match_names
 from demur.inputs.encoding import LARGEST_VALUE
 from demur.io.coco import SOURCE
@@ -16,28 +19,36 @@ from demur.io.tables.frames import FrameReader
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.source import open_table
 from demur.io.tables.table import Batch, joined
-from demur.training.data import column_types
+from demur.training.data import column_types, numeric_dates
 from demur.training.data.splitting import Groups
 
 Say = Callable[[str], None]
+NOTICES_SHOWN = 12
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 
 class LoadedTable:
-    """A whole table in memory, read strictly: any unreadable cell is an error."""
+    """A whole table in memory. A row that cannot be read is an error."""
 
     def __init__(self, data: Any, options: ReadOptions, say: Say) -> None:
         with open_table(data, options) as self.table:
             self.batch = joined(list(self.table.batches))
-        self.options, self.say, self.folder = options, say, options.image_folder(data)
+        self.options, self.say, self._data = options, say, data
+        self.dates: dict[str, DateColumn] = {}
+        """The date columns known so far, by the table's own names."""
+        say_some(self.table.notices, say)
         if self.batch.broken:
             row = min(self.batch.broken)
             raise DemurError(f"{self.table.place(self.batch, row)}: {self.batch.broken[row]}")
         if not len(self.batch.frame):
             raise DemurError(f"{self.table.label} has no rows")
-        if SOURCE not in map(fold, self.table.names) and _ends_with_totals(self.batch.frame):
-            say(f"Skipped row {self.batch.numbers[-1]}, which holds totals.")
-            self.batch = Batch(self.batch.frame.head(-1), self.batch.numbers[:-1])
+        if SOURCE not in map(fold, self.table.names):
+            keep = np.ones(len(self.batch.frame), bool)
+            for start, file in self._files():
+                if _ends_with_totals(file.frame):
+                    keep[row := start + len(file.frame) - 1] = False
+                    say(f"Skipped {self.table.place(self.batch, row)}, which holds totals.")
+            self.batch = self.batch.take(keep)
         self.marks = [name for name in self.table.names if fold(name) == SOURCE]
         self.fit_only = np.zeros(len(self.batch.frame), bool)
         for name in self.marks:
@@ -47,13 +58,17 @@ class LoadedTable:
             name for name in self.table.names if self.marks and fold(name) == "review_id"
         ]
 
+    @functools.cached_property
+    def folder(self) -> Path:
+        return self.options.image_folder(self._data)
+
     def as_corrections(self) -> Self:
         self.fit_only = np.ones_like(self.fit_only)
         return self
 
     def without_corrections(self) -> Self:
         keep = unbiased(self.fit_only, self.table.label, self.say)
-        self.batch = Batch(self.batch.frame.filter(keep), self.batch.numbers[keep])
+        self.batch = self.batch.take(keep)
         self.fit_only = self.fit_only[keep]
         return self
 
@@ -66,21 +81,69 @@ class LoadedTable:
         except DemurError as error:
             raise DemurError(f"{self.table.label}: {error}") from None
 
-    def read(self, columns: Sequence[Column], hint: str = "") -> tuple[Floats, list[Column]]:
-        reader = FrameReader(self.table, columns, self.options)
-        rows = reader.read(self.batch)
-        for row, at in np.argwhere(np.abs(rows.values) > LARGEST_VALUE)[:1].tolist():
-            message = f"{rows.values[row, at]:g} is too large a number"
-            rows.problems.setdefault(row, Problem(columns[at].name, message))
-        if rows.problems:
-            row, problem = min(rows.problems.items())
+    def read(
+        self, columns: Sequence[Column], targets: int | None = None, hint: str = ""
+    ) -> tuple[Floats, list[Column]]:
+        """The first `targets` columns are targets, and the others are inputs.
+
+        A few unreadable cells of a numeric input count as missing. A target's may hide a bias,
+        as <5 does, so only a target with a unit is let off.
+        """
+        targets = len(columns) if targets is None else targets
+        lenient = [
+            at
+            for at, c in enumerate(columns)
+            if (c.kind == "number" and (at >= targets or c.unit))
+            or (c.kind == "date" and c.numbers)
+        ]
+        reader = FrameReader(self.table, columns, self.options, lenient)
+        parts, skipped = [], {at: dict[int, Problem]() for at in lenient}
+        for start, file in self._files():
+            rows = reader.read(file)
+            for row, at in np.argwhere(np.abs(rows.values) > LARGEST_VALUE).tolist():
+                message = f"{rows.values[row, at]:g} is too large a number"
+                found = reader.unreadable.get(at, rows.problems)
+                found = found if np.isinf(rows.values[row, at]) else rows.problems
+                found.setdefault(row, Problem(columns[at].name, message))
+                rows.values[row, at] = np.nan
+            self._refuse({start + row: why for row, why in rows.problems.items()}, hint)
+            for at, found in reader.unreadable.items():
+                skipped[at] |= {start + row: why for row, why in found.items()}
+                found.clear()
+            parts.append(rows.values)
+        for found in skipped.values():
+            if len(found) > column_types.MOST_UNREADABLE * len(self.batch.frame):
+                self._refuse(found, hint)
+        notices = [
+            self._counted_missing(reader.names[at], found) for at, found in skipped.items() if found
+        ]
+        say_some(notices, self.say)
+        read = list(columns)
+        for at, (column, name) in enumerate(zip(columns, reader.names, strict=True)):
+            if isinstance(column, DateColumn):
+                self.dates[name] = column
+                read[at] = column.model_copy(update={"order": reader.conventions.order_used(name)})
+        return parts[0] if len(parts) == 1 else np.concatenate(parts), read
+
+    def _files(self) -> Iterator[tuple[int, Batch]]:
+        """The rows of each file, and the position of the first."""
+        frame, numbers = self.batch.frame, self.batch.numbers
+        starts = np.searchsorted(numbers, [start for start, _ in self.table.parts]).tolist()
+        for start, stop in itertools.pairwise(sorted({0, *starts, len(frame)})):
+            yield start, Batch(frame.slice(start, stop - start), numbers[start:stop])
+
+    def _refuse(self, problems: dict[int, Problem], hint: str) -> None:
+        for row, problem in sorted(problems.items())[:1]:
             advice = "" if "; " in problem.message else f"; correct it, or use --missing{hint}"
             raise DemurError(problem.at(self.table.place(self.batch, row)) + advice)
-        orders = map(reader.conventions.order_used, reader.names)
-        return rows.values, [
-            c.model_copy(update={"order": order}) if isinstance(c, DateColumn) else c
-            for c, order in zip(columns, orders, strict=True)
-        ]
+
+    def _counted_missing(self, name: str, problems: dict[int, Problem]) -> str:
+        shown = self.batch.frame[name].gather(sorted(problems)).unique(maintain_order=True)
+        count = f"{len(problems):,} unreadable cell{'s' * (len(problems) > 1)}"
+        return (
+            f"Counted {count} of {quoted(name.strip())} as missing: {listed(shown, 5)}. "
+            f"The first is in {self.table.place(self.batch, min(problems))}."
+        )
 
     def labelled_rows(self, targets: Floats) -> np.ndarray:
         keep = ~np.isnan(targets).all(axis=1)
@@ -95,13 +158,24 @@ class LoadedTable:
         if len(found) != 1:
             raise DemurError(f"{option} takes one column")
         series, markers = self.batch.frame[found[0]], self.options.markers
-        column: Column = DateColumn(name=series.name.strip(), missing=markers)
+        draft = self.dates.get(found[0]) or column_types.draft_column(series, None, markers)
+        if draft.kind == "number" and numeric_dates.likelihood(series, markers) == "likely":
+            draft = numeric_dates.as_date(series, markers)
+        column: Column = draft
         levels = None
-        if column_types.kind_of(series, markers) != "date":
-            column = CategoryColumn(name=column.name, missing=markers, literal=True)
+        if draft.kind != "date":
+            column = CategoryColumn(name=draft.name, missing=markers, literal=True)
             column = column_types.with_levels(column, series, fewest=1)
             levels = column.levels
         return Groups(column.name, self.read([column])[0][keep, 0], levels)
+
+
+def say_some(notices: Sequence[str], say: Say) -> None:
+    """A wide table, or a folder of files, can have thousands of one kind."""
+    for notice in notices[:NOTICES_SHOWN]:
+        say(notice)
+    if len(notices) > NOTICES_SHOWN:
+        say(f"And {len(notices) - NOTICES_SHOWN:,} more like that.")
 
 
 def unbiased(from_review: Flags, label: str, say: Say) -> Flags:

@@ -39,7 +39,7 @@ def open_for_training(
 ) -> Task:
     opened: Task
     if is_dataset(data):
-        asked.refuse("a dataset", "ignore", "categorical", "numeric")
+        asked.refuse("a dataset", "ignore", "categorical", "numeric", "date")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
         opened = dataset = DatasetTask([data, *asked.more], module, names, None)
         is_small = math.prod(dataset.input.shape) <= SMALL_INPUT
@@ -48,7 +48,7 @@ def open_for_training(
     elif module is not None:
         raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
     elif _is_poses(data) or is_coco(data):
-        asked.refuse("joints", "target", "ignore", "categorical", "numeric")
+        asked.refuse("joints", "target", "ignore", "categorical", "numeric", "date")
         if options.transform not in ("auto", "none"):
             raise DemurError("--transform does not apply to joints")
         if _is_poses(data):
@@ -124,7 +124,7 @@ def _image_table(
         loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
     if len(targets) == 1 and names_maps(frame[targets[0]]):
         return DepthTask([loaded, *more], targets[0], options)
-    drafts = [column_types.draft_column(frame[name], "number", markers, False) for name in targets]
+    drafts = [column_types.draft_column(frame[name], "number", markers) for name in targets]
     return ImageRegressionTask(
         [loaded, *more], [d for d in drafts if isinstance(d, NumberColumn)], options
     )

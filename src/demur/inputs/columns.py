@@ -17,7 +17,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from demur.arrays import Floats
 from demur.errors import DemurError, listed, quoted
 from demur.io.tables import cells
-from demur.text.numbers import number
+from demur.text.numbers import input_number
 
 
 class Record(BaseModel):
@@ -67,6 +67,8 @@ class NumberColumn(BaseColumn):
 
     kind: Literal["number"] = "number"
     percent: bool = Field(default=False, description="Training wrote 0.12 as 12%.")
+    unit: str | None = Field(default=None, description="A value may have this unit, and no other.")
+    boolean: bool = Field(default=False, description="Training had 0 and 1, so true is 1.")
     low: float = 0
     high: float = 0
     margin: float = Field(default=0, description="Further outside low and high, a value is novel.")
@@ -80,7 +82,12 @@ class NumberColumn(BaseColumn):
             value = float(cell)
         elif isinstance(cell, datetime.timedelta):
             value = cell.total_seconds()
+        elif self.boolean and text in cells.TRUTHS:
+            value = cells.TRUTHS[text]
         else:
+            text, unit = cells.split_unit(text) if self.unit else (text, "")
+            if unit and cells.unit_key(unit) != cells.unit_key(self.unit or ""):
+                raise cells.Unreadable(f"{quoted(cell)} is not in this column's unit, {self.unit}")
             readings = cells.number_readings(text)
             # With no convention known, 1.234 is read as JSON and Python would read it.
             mark = convention or (None if "," in text else ".")
@@ -108,6 +115,9 @@ class CategoryColumn(BaseColumn):
 
     kind: Literal["category"] = "category"
     literal: bool = Field(default=False, description="Values such as NA are levels, not missing.")
+    boolean: bool = Field(
+        default=False, description="Yes, true and 1 are one level, as are no, false and 0."
+    )
     levels: tuple[str, ...] = Field(default=(), description="Commonest first.")
     pooled: bool = Field(
         default=False, description="Training had rare values, pooled as one level."
@@ -117,14 +127,18 @@ class CategoryColumn(BaseColumn):
     )
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
-        return self.positions.get(cells.category_key(text), float(len(self.levels)))
+        return self.positions.get(self.key(text), float(len(self.levels)))
+
+    def key(self, cell: object) -> str:
+        key = cells.category_key(cell)
+        return f"{cells.TRUTHS[key]:.0f}" if self.boolean and key in cells.TRUTHS else key
 
     def _usual_blanks(self) -> frozenset[str]:
         return frozenset({"", "nan", "<na>"}) if self.literal else cells.MISSING
 
     @functools.cached_property
     def positions(self) -> dict[str, float]:
-        known = {cells.category_key(level): float(at) for at, level in enumerate(self.levels)}
+        known = {self.key(level): float(at) for at, level in enumerate(self.levels)}
         return known | {cells.category_key(marker): math.nan for marker in self.missing}
 
 
@@ -140,10 +154,17 @@ class DateColumn(BaseColumn):
     order: cells.DateOrder | None = Field(
         default=None, description="How training's file wrote dates."
     )
+    numbers: cells.DateForm | None = Field(default=None, description="How a number is a date.")
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         if isinstance(cell, datetime.datetime):
             text = cell.isoformat().casefold()
+        if self.numbers and (numbers := cells.number_readings(text)):
+            value = numbers.get(".", numbers.get(",", math.nan))
+            if value in self.blank_numbers:
+                return math.nan
+            if (seconds := cells.number_as_date(value, self.numbers)) is not None:
+                return seconds
         readings = cells.date_readings(text)
         if convention and readings and convention not in readings:
             raise DemurError(f"{quoted(cell)} is not in the order {convention}; correct it")
@@ -217,9 +238,11 @@ def as_instance(
 
 def column_words(column: Column) -> str:
     if isinstance(column, NumberColumn):
-        if column.low == column.high:
-            return f"number, always {number(column.low)}"
-        return f"number from {number(column.low)} to {number(column.high)}"
+        low, high = input_number(column.low), input_number(column.high)
+        words = (
+            f"number, always {low}" if column.low == column.high else f"number from {low} to {high}"
+        )
+        return f"{words} ({column.unit})" if column.unit else words
     if isinstance(column, CategoryColumn):
         more = f" and {len(column.levels) - 5:,} more" if len(column.levels) > 5 else ""
         return (
@@ -228,9 +251,15 @@ def column_words(column: Column) -> str:
     if isinstance(column, DateColumn):
         used = ", ".join(("trend", *column.cycles))
         order = f", read as {column.order}" if column.order else ""
+        order += f", read as {column.numbers}" if column.numbers else ""
         low, high = map(cells.date_text, (column.low, column.high))
         return f"date from {low} to {high}{order} ({used})"
     return "time of day"
+
+
+def name_key(name: str) -> str:
+    """A header that is written as a comment starts with a #."""
+    return cells.fold(name).removeprefix("# ")
 
 
 def match_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:
@@ -240,8 +269,8 @@ def match_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:
     by_fold: dict[str, list[str]] = {}
     for name in present:
         if name.strip() not in taken:
-            by_fold.setdefault(cells.fold(name), []).append(name)
-    matches = [[spelt[n]] if n in spelt else by_fold.get(cells.fold(n), []) for n in wanted]
+            by_fold.setdefault(name_key(name), []).append(name)
+    matches = [[spelt[n]] if n in spelt else by_fold.get(name_key(n), []) for n in wanted]
     absent = [name for name, found in zip(wanted, matches, strict=True) if not found]
     if absent:
         raise DemurError(f"no column {listed(absent)}, which the model needs")

@@ -29,7 +29,12 @@ MISSING = frozenset(
 )
 TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), 1.0)
 TRUTHS |= dict.fromkeys(("false", "f", "no", "n", "0"), 0.0)
-PER_SECOND = {"seconds": 1, "milliseconds": 1e3, "microseconds": 1e6, "nanoseconds": 1e9}
+PER_SECOND: dict[DateForm, float] = {
+    "seconds": 1,
+    "milliseconds": 1e3,
+    "microseconds": 1e6,
+    "nanoseconds": 1e9,
+}
 # The years 1678 to 2261, as pandas has them.
 FURTHEST_SECONDS = 9.2e9
 LONGEST_VALUE = 64

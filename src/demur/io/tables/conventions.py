@@ -7,6 +7,7 @@ import polars as pl
 from demur.errors import DemurError, quoted
 from demur.io.tables import cells
 from demur.io.tables.options import ReadOptions
+from demur.io.tables.table import Table
 
 UNKNOWN = "unknown"
 """Under this convention, every cell with two readings is refused."""
@@ -16,22 +17,25 @@ _SAMPLE = 50
 class Conventions:
     """Keeps what earlier batches of the table showed."""
 
-    def __init__(self, options: ReadOptions, delimiter: str | None) -> None:
-        self._options, self._delimiter = options, delimiter
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._file: Table | None = None
         self._marks: dict[str, set[str]] = {}
         self._orders: dict[str, set[str]] = {}
         self._assumed: dict[str, str] = {}
 
-    def decimal_marks(self, columns: Sequence[pl.Series]) -> dict[str, str | None]:
+    def decimal_marks(self, columns: Sequence[pl.Series], file: Table) -> dict[str, str | None]:
         """For text columns of numbers: a column's own evidence, or else that of the others."""
         if self._options.decimal:
             return dict.fromkeys((column.name for column in columns), self._options.decimal)
+        if file is not self._file:
+            self._file, self._marks = file, {}
         for column in columns:
             if not self._marks.get(column.name):
-                self._marks[column.name] = self._marks_shown(column)
+                self._marks[column.name] = _marks_shown(column, file.delimiter)
         everywhere: set[str] = set().union(*self._marks.values())
         # Files with semicolons come from places that write 1.234 for a thousand and more.
-        default = UNKNOWN if self._delimiter == ";" or everywhere else None
+        default = UNKNOWN if file.delimiter == ";" or everywhere else None
         shown = {column.name: self._marks[column.name] or everywhere for column in columns}
         return {name: min(marks) if len(marks) == 1 else default for name, marks in shown.items()}
 
@@ -58,14 +62,15 @@ class Conventions:
     def order_used(self, name: str) -> str | None:
         return self._options.date_order or self._assumed.get(name)
 
-    def _marks_shown(self, column: pl.Series) -> set[str]:
-        marked = column.filter(column.str.contains_any([".", ","]))
-        grouped = marked.str.contains(r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$")
-        readings = map(
-            cells.number_readings, map(cells.fold, marked.filter(~grouped).head(_SAMPLE))
-        )
-        marks = {min(found) for found in readings if len(found) == 1}
-        # "987" beside "1,234", where commas also separate the cells: those are thousands.
-        if not marks and self._delimiter == "," and marked.str.contains(",").any():
-            return {"."} if column.str.contains(r"^\D*\d{3}\D*$").any() else set()
-        return marks
+
+def _marks_shown(column: pl.Series, delimiter: str | None) -> set[str]:
+    marked = column.filter(column.str.contains_any([".", ","]))
+    grouped = marked.str.contains(r"^\D*[1-9]\d{0,2}[.,]\d{3}\D*$")
+    texts = (
+        cells.split_unit(cells.fold(cell))[0] for cell in marked.filter(~grouped).head(_SAMPLE)
+    )
+    marks = {min(found) for found in map(cells.number_readings, texts) if len(found) == 1}
+    # "987" beside "1,234", where commas also separate the cells: those are thousands.
+    if not marks and delimiter == "," and marked.str.contains(",").any():
+        return {"."} if column.str.contains(r"^\D*\d{3}(?:\D*|\s*\p{L}+\d)$").any() else set()
+    return marks

@@ -6,7 +6,7 @@ defines what it means.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,30 +15,41 @@ import polars as pl
 from demur.arrays import Floats
 from demur.errors import DemurError
 from demur.inputs.columns import Column, DateColumn, NumberColumn, Problem, Rows, match_names
+from demur.io.tables.cells import FURTHEST_SECONDS, PER_SECOND, Unreadable
 from demur.io.tables.conventions import UNKNOWN, Conventions
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Batch, Table
 
 
 class FrameReader:
-    def __init__(self, table: Table, columns: Sequence[Column], options: ReadOptions) -> None:
+    def __init__(
+        self,
+        table: Table,
+        columns: Sequence[Column],
+        options: ReadOptions,
+        lenient: Collection[int] = (),
+    ) -> None:
+        """An unreadable cell of a `lenient` column is missing, and is noted in `unreadable`."""
         try:
             self.names = match_names([column.name for column in columns], table.names)
         except DemurError as error:
             raise DemurError(f"{table.label}: {error}") from None
-        self.conventions = Conventions(options, table.delimiter)
-        self._label, self._stored_numbers = table.label, table.stored_numbers
+        self.conventions = Conventions(options)
+        self.unreadable: dict[int, dict[int, Problem]] = {at: {} for at in lenient}
+        self._table = table
         self._columns = [column.with_markers(options.markers) for column in columns]
         self._read_cell = [functools.lru_cache(16_384, typed=True)(c.read) for c in self._columns]
 
     def read(self, batch: Batch) -> Rows:
+        """A batch's rows are all from one file."""
+        _, file = self._table.part(max(batch.numbers[:1], default=0))
         series = [_plain(batch.frame.get_column(name)) for name in self.names]
-        conventions = self._conventions(series)
+        conventions = self._conventions(series, file)
         values = np.empty((len(series), len(batch.frame)))
         problems = {row: Problem(None, why) for row, why in batch.broken.items()}
         for at, (cells, convention) in enumerate(zip(series, conventions, strict=True)):
             column = self._columns[at]
-            stored = cells.name in self._stored_numbers
+            stored = cells.name in file.stored_numbers
             quick = _quick_values(cells, column, None if stored else convention)
             values[at] = quick.to_numpy()
             if isinstance(column, NumberColumn) and column.blank_numbers:
@@ -50,15 +61,15 @@ class FrameReader:
                 batch.plain_numbers.add(cells.name)
         return Rows(values.T, problems)
 
-    def _conventions(self, series: list[pl.Series]) -> list[str | None]:
+    def _conventions(self, series: list[pl.Series], file: Table) -> list[str | None]:
         texts = [(c, s) for c, s in zip(self._columns, series, strict=True) if s.dtype == pl.String]
-        found = self.conventions.decimal_marks([s for c, s in texts if c.kind == "number"])
+        found = self.conventions.decimal_marks([s for c, s in texts if c.kind == "number"], file)
         try:
             for column, cells in texts:
                 if isinstance(column, DateColumn):
                     found[cells.name] = self.conventions.date_order(cells, column.order)
         except DemurError as error:
-            raise DemurError(f"{self._label}: {error}") from None
+            raise DemurError(f"{file.label}: {error}") from None
         return [found.get(cells.name) for cells in series]
 
     def _read_each(
@@ -77,11 +88,14 @@ class FrameReader:
             try:
                 values[place] = self._read_cell[at](cell, convention)
             except DemurError as error:
-                faults[place] = Problem(self._columns[at].name, str(error))
+                forgiven = self.unreadable.get(at) if isinstance(error, Unreadable) else None
+                found = problems if forgiven is None else forgiven
+                faults[place] = found, Problem(self._columns[at].name, str(error))
         if faults:
             faulty = np.isin(places, list(faults))
             for row, place in zip(rows[faulty].tolist(), places[faulty].tolist(), strict=True):
-                problems.setdefault(row, faults[place])
+                found, problem = faults[place]
+                found.setdefault(row, problem)
         return np.asarray(values[places])
 
 
@@ -116,6 +130,10 @@ def _quick_values(cells: pl.Series, column: Column, convention: str | None) -> p
         if values.null_count() > cells.null_count():
             values = cells.str.strip_chars().cast(pl.Float64, strict=False)
         return values
+    is_plain = cells.dtype == pl.String or cells.dtype.is_numeric()
+    if column.kind == "date" and column.numbers in PER_SECOND and is_plain and not column.missing:
+        seconds = cells.cast(pl.Float64, strict=False) / PER_SECOND[column.numbers]
+        return seconds.set((seconds.abs() >= FURTHEST_SECONDS) & seconds.is_not_nan(), None)
     if column.kind == "date" and cells.dtype == pl.String and not column.missing:
         form = "%Y-%m-%d"
         if cells.str.len_bytes().max() != len("2024-01-31"):
