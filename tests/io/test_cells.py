@@ -64,7 +64,9 @@ def test_a_percent_sign_needs_a_column_of_percentages():
 
 
 def test_a_number_with_two_readings_needs_a_convention():
-    with pytest.raises(DemurError, match=r"1234 or 1\.234.*--decimal"):
+    with pytest.raises(
+        DemurError, match=r"1234 or 1\.234; write it without a thousands separator$"
+    ):
         NUMBER.read("1,234")
     assert (NUMBER.read("1,234", "."), NUMBER.read("1,234", ",")) == (1234, 1.234)
     assert NUMBER.read("1.234", ",") == 1234
@@ -106,7 +108,7 @@ def test_what_is_not_a_date_is_refused(cell):
 
 
 def test_a_date_with_two_readings_needs_an_order():
-    with pytest.raises(DemurError, match="--date-order"):
+    with pytest.raises(DemurError, match="dmy or mdy; write it as YYYY-MM-DD$"):
         DATE.read("01/02/2024")
     assert DATE.read("01/02/2024", "dmy") == DATE.read("2024-02-01")
     assert DATE.read("01/02/2024", "mdy") == DATE.read("2024-01-02")

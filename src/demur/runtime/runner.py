@@ -51,7 +51,7 @@ class Runner:
             self.device = "cuda"
         except DemurError as error:
             if device == "cuda":
-                raise DemurError(f"CUDA was asked for, but {error}; use --device auto") from error
+                raise DemurError(f"CUDA was asked for, but {error}; use the device auto") from error
             self.why_not_cuda = str(error)
 
     def probe(self, rows: int) -> Tensors:

@@ -87,6 +87,10 @@ class Unreadable(DemurError):
     """A cell has no reading at all, as opposed to two."""
 
 
+class Ambiguous(DemurError):
+    """A cell has two readings."""
+
+
 def fold(text: str) -> str:
     """Text without what does not change its meaning: case, padding, quotes, Unicode form."""
     plain = unicodedata.normalize("NFC", text).translate(_PLAIN)
@@ -192,13 +196,12 @@ def settle(readings: Readings, convention: str | None, cell: object, kind: str) 
     if not values:
         raise Unreadable(f"{quoted(cell)} is not a {kind}")
     if "." in readings:
-        raise DemurError(
+        raise Ambiguous(
             f"{quoted(cell)} could be {readings['.']:g} or {readings[',']:g}; "
-            "write it without a thousands separator, or for a file give --decimal"
+            "write it without a thousands separator"
         )
-    raise DemurError(
-        f"{quoted(cell)} could be in the order {' or '.join(readings)}; "
-        "write it as YYYY-MM-DD, or for a file give --date-order"
+    raise Ambiguous(
+        f"{quoted(cell)} could be in the order {' or '.join(readings)}; write it as YYYY-MM-DD"
     )
 
 

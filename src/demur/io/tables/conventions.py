@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from demur.errors import DemurError, quoted
+from demur.errors import quoted
 from demur.io.tables import cells
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Table
@@ -48,9 +48,9 @@ class Conventions:
         for day in days.unique(maintain_order=True):
             possible &= set(cells.date_readings(day) or possible)
             if not possible or (assumed and assumed not in possible):
-                raise DemurError(
+                raise cells.Ambiguous(
                     f"column {quoted(column.name)} has {quoted(day)}, which does not fit the order "
-                    "of day and month in its other rows; correct it, or give --date-order"
+                    "of day and month in its other rows; correct it"
                 )
         everywhere = set.intersection(*self._orders.values())
         shown = [min(orders) for orders in (possible, everywhere) if len(orders) == 1]

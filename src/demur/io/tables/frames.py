@@ -15,7 +15,7 @@ import polars as pl
 from demur.arrays import Floats
 from demur.errors import DemurError
 from demur.inputs.columns import Column, DateColumn, NumberColumn, Problem, Rows, match_names
-from demur.io.tables.cells import FURTHEST_SECONDS, PER_SECOND, Unreadable
+from demur.io.tables.cells import FURTHEST_SECONDS, PER_SECOND, Ambiguous, Unreadable
 from demur.io.tables.conventions import UNKNOWN, Conventions
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Batch, Table
@@ -26,10 +26,14 @@ class FrameReader:
         self,
         table: Table,
         columns: Sequence[Column],
-        options: ReadOptions,
+        options: ReadOptions | None,
         lenient: Collection[int] = (),
     ) -> None:
-        """An unreadable cell of a `lenient` column is missing, and is noted in `unreadable`."""
+        """An unreadable cell of a `lenient` column is missing, and is noted in `unreadable`.
+
+        `options` is None where the caller has none to give, so that no message suggests one.
+        """
+        self._has_options, options = options is not None, options or ReadOptions()
         try:
             self.names = match_names([column.name for column in columns], table.names)
         except DemurError as error:
@@ -69,8 +73,12 @@ class FrameReader:
                 if isinstance(column, DateColumn):
                     found[cells.name] = self.conventions.date_order(cells, column.order)
         except DemurError as error:
-            raise DemurError(f"{file.label}: {error}") from None
+            raise DemurError(f"{file.label}: {self._advised(error, 'date')}") from None
         return [found.get(cells.name) for cells in series]
+
+    def _advised(self, error: DemurError, kind: str) -> str:
+        option = "--date-order" if kind == "date" else "--decimal"
+        return f"{error}" + f", or give {option}" * (self._has_options and type(error) is Ambiguous)
 
     def _read_each(
         self,
@@ -80,7 +88,7 @@ class FrameReader:
         convention: str | None,
         problems: dict[int, Problem],
     ) -> Floats:
-        cells = cells.gather(rows)
+        column, cells = self._columns[at], cells.gather(rows)
         distinct = cells.unique()
         places = cells.replace_strict(distinct, np.arange(len(distinct))).to_numpy()
         values, faults = np.full(len(distinct), math.nan), {}
@@ -90,7 +98,7 @@ class FrameReader:
             except DemurError as error:
                 forgiven = self.unreadable.get(at) if isinstance(error, Unreadable) else None
                 found = problems if forgiven is None else forgiven
-                faults[place] = found, Problem(self._columns[at].name, str(error))
+                faults[place] = found, Problem(column.name, self._advised(error, column.kind))
         if faults:
             faulty = np.isin(places, list(faults))
             for row, place in zip(rows[faulty].tolist(), places[faulty].tolist(), strict=True):
@@ -102,9 +110,8 @@ class FrameReader:
 def read_frame(data: Any, columns: Sequence[Column]) -> Rows:
     from demur.io.tables.source import as_frame
 
-    options = ReadOptions()
-    frame = as_frame(data, options)
-    reader = FrameReader(Table("the data", frame.columns, iter(())), columns, options)
+    frame = as_frame(data, ReadOptions())
+    reader = FrameReader(Table("the data", frame.columns, iter(())), columns, None)
     return reader.read(Batch(frame, np.arange(len(frame))))
 
 
