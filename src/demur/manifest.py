@@ -53,11 +53,14 @@ class Target(Record):
     )
     missing: tuple[str, ...] = ()
     percent: bool = False
+    unit: str | None = None
 
     @property
     def column(self) -> NumberColumn:
         """Reads this target's cells."""
-        return NumberColumn(name=self.name, missing=self.missing, percent=self.percent)
+        return NumberColumn(
+            name=self.name, missing=self.missing, percent=self.percent, unit=self.unit
+        )
 
 
 class Split(Record):

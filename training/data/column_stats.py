@@ -107,6 +107,7 @@ def _category(
         name=draft.name,
         missing=draft.missing,
         literal=draft.literal,
+        boolean=draft.boolean,
         optional=optional,
         levels=tuple(draft.levels[at] for at in kept),
         pooled=bool(counts.sum() - counts[kept].sum() >= FEWEST_OF_A_LEVEL),

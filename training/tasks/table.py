@@ -13,7 +13,7 @@ from demur.manifest import Target
 from demur.models.network import Network
 from demur.models.trunks import Trunk
 from demur.outputs.units import Units
-from demur.text.numbers import number
+from demur.text.numbers import input_number
 from demur.training.data import column_stats, splitting
 from demur.training.data.fingerprints import table_hashes
 from demur.training.data.labelled import Labelled
@@ -79,7 +79,7 @@ class TableTask(EncodedTask):
     def case(self, row: int) -> str:
         cells = as_instance(self.input.columns, self._values[row].tolist())
         shown = [
-            f"{name} {number(cell) if isinstance(cell, float) else cell or 'missing'}"
+            f"{name} {input_number(cell) if isinstance(cell, float) else cell or 'missing'}"
             for name, cell in cells.items()
         ]
         return ", ".join(shown[:INPUTS_SHOWN]) + ", ..." * (len(shown) > INPUTS_SHOWN)
