@@ -28,7 +28,7 @@ from demur.options import ScoreOptions
 from demur.policy import REASONS
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
 from demur.runtime.threads import ahead
-from demur.text.progress import progress_bar
+from demur.text.progress import notice, progress_bar, say_some
 
 
 @dataclass
@@ -83,6 +83,7 @@ def score(options: ScoreOptions) -> Scored:
                 row = min(result.details)
                 summary.first_problem = f"{table.place(batch, row)}: {result.details[row]}"
             advance(batch.done)
+    say_some(table.notices, lambda text: notice(text, options.quiet))
     return summary
 
 

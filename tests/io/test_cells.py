@@ -108,7 +108,7 @@ def test_what_is_not_a_date_is_refused(cell):
 
 
 def test_a_date_with_two_readings_needs_an_order():
-    with pytest.raises(DemurError, match="dmy or mdy; write it as YYYY-MM-DD$"):
+    with pytest.raises(DemurError, match=r"dmy or mdy; write it as YYYY-MM-DD$"):
         DATE.read("01/02/2024")
     assert DATE.read("01/02/2024", "dmy") == DATE.read("2024-02-01")
     assert DATE.read("01/02/2024", "mdy") == DATE.read("2024-01-02")

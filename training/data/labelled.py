@@ -12,8 +12,9 @@ from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import CategoryColumn, Column, NumberColumn
 from demur.io.tables.cells import fold
 from demur.manifest import Target
+from demur.text.progress import say_some
 from demur.training.data import column_types, numeric_dates
-from demur.training.data.loader import LoadedTable, say_some, unbiased
+from demur.training.data.loader import LoadedTable, unbiased
 from demur.training.data.sentinels import sentinels
 from demur.training.data.splitting import Groups
 from demur.training.options import ColumnOptions

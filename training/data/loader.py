@@ -19,11 +19,11 @@ from demur.io.tables.frames import FrameReader
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.source import open_table
 from demur.io.tables.table import Batch, joined
+from demur.text.progress import say_some
 from demur.training.data import column_types, numeric_dates
 from demur.training.data.splitting import Groups
 
 Say = Callable[[str], None]
-NOTICES_SHOWN = 12
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 
@@ -168,14 +168,6 @@ class LoadedTable:
             column = column_types.with_levels(column, series, fewest=1)
             levels = column.levels
         return Groups(column.name, self.read([column])[0][keep, 0], levels)
-
-
-def say_some(notices: Sequence[str], say: Say) -> None:
-    """A wide table, or a folder of files, can have thousands of one kind."""
-    for notice in notices[:NOTICES_SHOWN]:
-        say(notice)
-    if len(notices) > NOTICES_SHOWN:
-        say(f"And {len(notices) - NOTICES_SHOWN:,} more like that.")
 
 
 def unbiased(from_review: Flags, label: str, say: Say) -> Flags:

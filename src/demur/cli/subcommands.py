@@ -15,6 +15,12 @@ from demur.options import BenchOptions, ScoreOptions
 from demur.service.settings import Settings
 from demur.training.options import CalibrateOptions, EvaluateOptions, TrainOptions
 
+data = click.argument(
+    "data",
+    nargs=-1,
+    required=True,
+    callback=lambda _, __, paths: paths[0] if len(paths) == 1 else paths,
+)
 out = click.option("--out", required=True, metavar="MODEL.onnx", help="The model file to write.")
 database = click.argument("database", envvar="DEMUR_REVIEWS")
 model_name = click.option("--model", metavar="NAME", help="Needed if the database has several.")
@@ -27,14 +33,14 @@ def commands() -> None:
 
 
 @commands.command(cls=options.GroupedCommand)
-@click.argument("data")
+@data
 @out
 @options.declared(TrainOptions, first=("target", "ignore", "review_budget", "tolerance", "method"))
 def train(**chosen: Any) -> None:
     """Fit a model, calibrate it, and write one ONNX file.
 
     DATA is a table, which may list images, a COCO keypoints file, or 3D poses in an .npz file.
-    After an interrupt, the same command resumes.
+    Several files, a folder or a glob are one table. After an interrupt, the same command resumes.
     """
     model = options.call(demur.train, TrainOptions(**chosen))
     from demur.training.fit import distributed
@@ -45,7 +51,7 @@ def train(**chosen: Any) -> None:
 
 @commands.command(cls=options.GroupedCommand)
 @click.argument("model")
-@click.argument("data")
+@data
 @out
 @options.declared(CalibrateOptions, first=("review_budget", "tolerance"))
 def calibrate(**chosen: Any) -> None:
@@ -58,7 +64,7 @@ def calibrate(**chosen: Any) -> None:
 
 @commands.command(cls=options.GroupedCommand)
 @click.argument("model")
-@click.argument("data")
+@data
 @options.as_json
 @options.declared(EvaluateOptions)
 def evaluate(as_json: bool, **chosen: Any) -> None:
@@ -92,7 +98,7 @@ def inspect(model: str, as_json: bool) -> None:
 
 @commands.command(cls=options.GroupedCommand)
 @click.argument("model", metavar="MODEL.onnx|URL")
-@click.argument("data")
+@data
 @click.option(
     "--out", default="-", metavar="FILE", help="CSV, Parquet or JSON Lines.  [default: -]"
 )

@@ -13,7 +13,7 @@ from pydantic import ValidationError, model_validator
 
 from demur.client.transport import Connection, model_path
 from demur.errors import DemurError, Unreachable
-from demur.inputs.base import Outgoing, is_frame
+from demur.inputs.base import Outgoing, collected, is_frame
 from demur.inputs.columns import Problem, Record
 from demur.inputs.instances import KEY, sendable
 from demur.inputs.table import is_columns
@@ -112,6 +112,7 @@ class Client:
         same rows and `idempotency_key` creates no second review.
         """
         check_defer_or_error("on_invalid", on_invalid)
+        rows = collected(rows)
         try:
             model = self.describe()
         except Unreachable as error:

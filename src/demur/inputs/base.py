@@ -294,12 +294,18 @@ def cell_numbers(cell: Any) -> Any:
 
 
 def is_frame(rows: object) -> bool:
-    libraries = [sys.modules.get(name) for name in ("pandas", "polars")]
-    return any(library and isinstance(rows, library.DataFrame) for library in libraries)
+    kinds = (("pandas", "DataFrame"), ("polars", "DataFrame"), ("polars", "LazyFrame"))
+    return any(isinstance(rows, getattr(sys.modules.get(lib), name, ())) for lib, name in kinds)
+
+
+def collected(rows: Any) -> Any:
+    """A LazyFrame's rows. Collect it once, since their order may differ the next time."""
+    return rows.collect() if type(rows).__name__ == "LazyFrame" else rows
 
 
 def _records(given: Any) -> Any:
     if is_frame(given):
+        given = collected(given)
         return given.to_dicts() if hasattr(given, "to_dicts") else given.to_dict("records")
     return given
 

@@ -30,8 +30,18 @@ def check_destination(path: PathLike, *inputs: object) -> None:
         raise DemurError(f"cannot write {path}: there is no folder {path.parent}")
     if not os.access(path.parent, os.W_OK):
         raise DemurError(f"cannot write {path}: no permission for the folder {path.parent}")
-    if any(same_file(path, file) for source in inputs for file in table_files(source)):
-        raise DemurError(f"{path} is also an input; choose another name, so that it is kept")
+    for source in inputs:
+        files = table_files(source)
+        if any(same_file(path, file) for file in files) and not _is_album(source, len(files)):
+            raise DemurError(f"{path} is also an input; choose another name, so that it is kept")
+
+
+def _is_album(source: object, tables: int) -> bool:
+    """A table in a folder of images is not an input, and may be the last run's answers."""
+    from demur.io.images import SUFFIXES
+
+    inside = Path(source).rglob("*") if isinstance(source, str | os.PathLike) else ()
+    return sum(file.suffix.lower() in SUFFIXES for file in inside) >= tables
 
 
 def table_files(data: object) -> list[Path]:

@@ -3,17 +3,25 @@
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from demur.keywords import spelling
 
 Advance = Callable[[float], None]
-LOG_SECONDS = 5
+LOG_SECONDS, NOTICES_SHOWN = 5, 12
 
 
 def notice(text: str, quiet: bool) -> None:
     if not quiet:
         print(spelling.get()(text), file=sys.stderr, flush=True)
+
+
+def say_some(notices: Sequence[str], say: Callable[[str], None]) -> None:
+    """A wide table, or a folder of files, can have thousands of one kind."""
+    for notice in notices[:NOTICES_SHOWN]:
+        say(notice)
+    if len(notices) > NOTICES_SHOWN:
+        say(f"And {len(notices) - NOTICES_SHOWN:,} more like that.")
 
 
 @contextlib.contextmanager
