@@ -26,7 +26,7 @@ class Checkpoint:
         key = hashlib.sha256(repr((demur.__version__, run)).encode()).hexdigest()[:8]
         self._out, self._say = out, say
         self.path = Path(f"{out}.{key}.checkpoint")
-        self._saved = time.monotonic()
+        self._saved, self._has_failed = time.monotonic(), False
 
     def load(self) -> State | None:
         state = None
@@ -46,8 +46,16 @@ class Checkpoint:
 
     def save(self, state: State) -> None:
         if distributed.rank() == 0:
-            with atomic_write(self.path) as file:
-                torch.save(state, file)
+            try:
+                with atomic_write(self.path) as file:
+                    torch.save(state, file)
+            except (OSError, RuntimeError) as error:
+                # torch turns a failed write into a RuntimeError.
+                cause = error if isinstance(error, OSError) else error.__context__
+                why = getattr(cause, "strerror", None) or error
+                if not self._has_failed:
+                    self._say(f"Cannot write {self.path}: {why}. The fit goes on without it.")
+                self._has_failed = True
         self._saved = time.monotonic()
 
     def remove(self) -> None:
