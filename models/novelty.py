@@ -57,6 +57,22 @@ class TableNovelty(nn.Module):
         return torch.maximum(distance, by_input.amax(1)), by_input
 
 
+class SampledNovelty(nn.Module):
+    """A table's novelty from the inputs at `places`. The other numbers score zero."""
+
+    def __init__(self, novelty: TableNovelty, places: Tensor, scores: Tensor) -> None:
+        """`scores` has the position of each number's two scores, or one past the last."""
+        super().__init__()
+        self.novelty = novelty
+        self.places, self.scores = nn.Buffer(places), nn.Buffer(scores)
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        score, by_input = self.novelty(inputs.index_select(1, self.places))
+        if by_input is None:
+            return score, None
+        return score, nn.functional.pad(by_input, (0, 1)).index_select(1, self.scores)
+
+
 class FeatureNovelty(nn.Module):
     """The Mahalanobis distance of a trunk's pooled features."""
 

@@ -86,7 +86,7 @@ class TableTrunk(Trunk):
         ladder = _geometric(LOWEST_FREQUENCY, HIGHEST_FREQUENCY, FREQUENCIES)[:count]
         frequencies = ladder * (0.1 * torch.randn(self.numbers, count)).exp()
         self.frequencies = nn.Parameter(frequencies)
-        self.selector = nn.Buffer(torch.eye(inputs)[:, : self.numbers, None])
+        self.selector = nn.Buffer(torch.eye(inputs, self.numbers)[..., None])
         wave_gates = (1 / (1 + frequencies)).flatten().repeat(2)
         gates = torch.cat([torch.ones(inputs), wave_gates])
         self.gates = nn.Parameter(gates.repeat(members, 1)[..., None])

@@ -1,18 +1,20 @@
 """Fits the novelty score to the training rows: a table's inputs, or a trunk's features."""
 
+import math
 import warnings
 
 import numpy as np
 import torch
 from scipy.cluster.vq import kmeans2, vq
+from torch import nn
 
 from demur.arrays import Floats, Singles
 from demur.inputs.columns import CategoryColumn, Column, NumberColumn
 from demur.inputs.encoding import Encoder
-from demur.models.novelty import Affine, FeatureNovelty, TableNovelty
+from demur.models.novelty import Affine, FeatureNovelty, SampledNovelty, TableNovelty
 from demur.training.data.column_types import FEWEST_OF_A_LEVEL
 
-MOST_ROWS, MOST_CLUSTERS = 20_000, 64
+MOST_ROWS, MOST_CLUSTERS, MOST_INPUTS = 20_000, 64, 500
 ORDINARY_SHARE = 0.98
 # Squared distances this small count for nothing, which also hides float32 rounding.
 DISTANCE_FLOOR = 0.02
@@ -20,7 +22,39 @@ CATEGORY_WEIGHT = 0.5
 FEATURE_RIDGE = 0.2
 
 
-def fit_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> TableNovelty:
+def fit_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> nn.Module:
+    """Its matrices grow with the square of the inputs, so a wide table gets a sample of columns.
+
+    Every column is still novel outside its own range, by the encoder's rule.
+    """
+    if encoder.width <= MOST_INPUTS:
+        return _table_novelty(inputs, encoder, rng)
+    by_name = sorted(encoder.columns, key=lambda column: column.name.casefold())
+    sample = Encoder(by_name[:: math.ceil(encoder.width / MOST_INPUTS)])
+    positions = {label: at for at, label in enumerate(_input_labels(encoder))}
+    places = [positions[label] for label in _input_labels(sample)]
+    numbers, count = places[: len(sample.numbers)], len(encoder.numbers)
+    scores = torch.full((2 * count,), 2 * len(numbers))
+    scores[[*numbers, *(count + at for at in numbers)]] = torch.arange(2 * len(numbers))
+    novelty = _table_novelty(inputs[:, places], sample, rng)
+    return SampledNovelty(novelty, torch.tensor(places), scores)
+
+
+def _input_labels(encoder: Encoder) -> list[tuple[str, object]]:
+    """Each input's column, and which of that column's inputs it is."""
+    names = [column.name for column in encoder.columns]
+    return [
+        *((names[at], "number") for at in encoder.numbers),
+        *((names[at], "flag") for at in encoder.flagged),
+        *(
+            (names[at], n)
+            for at, span in encoder.spans.items()
+            for n in range(span.stop - span.start)
+        ),
+    ]
+
+
+def _table_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> TableNovelty:
     """Dates are left out, so that tomorrow is not novel for being tomorrow."""
     rows = inputs[rng.permutation(len(inputs))[:MOST_ROWS]].astype(np.float64)
     count, width = len(encoder.numbers), encoder.width
@@ -61,7 +95,7 @@ def fit_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> 
     )
 
 
-def fit_number_novelty(inputs: Singles, seed: int) -> TableNovelty:
+def fit_number_novelty(inputs: Singles, seed: int) -> nn.Module:
     """For standardised numbers that are no table's."""
     columns: list[Column] = [NumberColumn(name=f"{at:06}", high=1) for at in range(inputs.shape[1])]
     return fit_novelty(inputs, Encoder(columns), np.random.default_rng(seed))

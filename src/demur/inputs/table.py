@@ -1,5 +1,6 @@
 """A model's table input: each instance is a row of named columns."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -44,7 +45,7 @@ from demur.inputs.instances import KEY, InstanceReader, sendable
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 
-LONGEST_UNREADABLE = 400
+LONGEST_UNREADABLE, MOST_LINES = 400, 50
 # A load test's numbers stay this share of their range from the example, so most are ordinary.
 JITTER, LOAD_TEST_ROWS = 0.02, 1_000
 
@@ -232,11 +233,16 @@ class TableInput(Input):
 
     def summary_lines(self) -> list[str]:
         width = min(32, max(map(len, self.column_names())))
-        return [
+        lines = [
             f"  {column.name:{width}}  {column_words(column)}"
             + ", sometimes missing" * column.optional
             for column in self.columns
         ]
+        if len(lines) <= MOST_LINES:
+            return lines
+        kinds = collections.Counter(column.kind for column in self.columns).most_common()
+        counts = ", ".join(f"{count:,} {kind}" for kind, count in kinds)
+        return [*lines[:10], f"  and more ({counts} in all), which `demur inspect --json` lists"]
 
     def usage(self) -> str:
         return '{"column": value, ...}, ...'
