@@ -34,10 +34,17 @@ def _codes(values: Floats) -> Iterator[float]:
             continue
         gap = max(others[0] - code, code - others[-1])
         span = np.ptp(np.quantile(others, [0.01, 0.99], method="nearest"))
-        is_usual = _NINES.fullmatch(_text(code)) or (code < 0 <= others[0] and code % 1 == 0)
-        # Levels such as 1, 10, 100 and 1000 are far apart too.
-        many = len(others) >= _MANY_VALUES
-        if (many or is_usual) and gap > span * (0.5 if many and is_usual else 2):
+        is_negative = code < 0 <= others[0] and code % 1 == 0
+        is_usual = is_negative or _NINES.fullmatch(_text(code))
+        if len(others) < _MANY_VALUES:
+            # Levels such as 1, 10, 100 and 1000 are far apart too.
+            far = 2 * span if is_usual else np.inf
+        elif is_negative:
+            # A long tail on the other side says nothing about how far below zero this is.
+            far = max(np.ptp(np.quantile(values[values > code], [0.25, 0.75])) / 2, span / 10)
+        else:
+            far = span / 2 if is_usual else 2 * span
+        if gap > far:
             yield float(code)
 
 
