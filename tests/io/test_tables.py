@@ -160,8 +160,8 @@ AMBIGUOUS = {
         r"columns 2, 3 .*'size'.*--names",
         {"names": HEADER},
     ),
-    "a word among numbers": (
-        CLEAN.replace('",,', '",pending,'),
+    "a word in many rows of numbers": (
+        CLEAN.replace('",,', '",pending,') + "2024-05-01,Leeds,pending,\n" * 3,
         r"row 5, column 'size': 'pending' is not a number.*--missing",
         {"missing": ["pending"]},
     ),

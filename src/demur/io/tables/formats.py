@@ -59,8 +59,10 @@ def read_json_lines(path: Path, label: str, options: ReadOptions) -> Table:
         while block := list(itertools.islice(records, batch_rows(len(names)) // 4 + 1)):
             objects = [record if isinstance(record, dict) else {} for _, record, _ in block]
             frame = pl.DataFrame(
-                series_of(name, [record.get(key) for record in objects], kinds[key])
-                for name, key in zip(names, kinds, strict=True)
+                [
+                    series_of(name, [record.get(key) for record in objects], kinds[key])
+                    for name, key in zip(names, kinds, strict=True)
+                ]
             )
             if not options.names:
                 starts = [

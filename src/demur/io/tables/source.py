@@ -75,7 +75,7 @@ def as_frame(data: Any, options: ReadOptions) -> pl.DataFrame:
     if len({len(column) for column in columns}) > 1:
         raise DemurError("the columns differ in length")
     names = checked_names([column.name for column in columns], options)
-    return pl.DataFrame(column.alias(name) for column, name in zip(columns, names, strict=True))
+    return pl.DataFrame(dict(zip(names, columns, strict=True)))
 
 
 def _as_series(name: str, values: Any) -> pl.Series:

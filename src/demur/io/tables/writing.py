@@ -56,7 +56,7 @@ def open_writer(path: PathLike, form: str) -> Iterator[Write]:
             if not started:
                 started.append(_inert(pl.Series(frame.columns)).to_frame().transpose())
                 started[0].write_csv(file, include_header=False, separator=separator)
-            cells = pl.DataFrame(c if c.name in numbers else _inert(_flat(c)) for c in frame)
+            cells = pl.DataFrame([c if c.name in numbers else _inert(_flat(c)) for c in frame])
             cells.write_csv(file, include_header=False, separator=separator)
 
         def write_json_lines(frame: pl.DataFrame, numbers: Collection[str]) -> None:
@@ -65,9 +65,8 @@ def open_writer(path: PathLike, form: str) -> Iterator[Write]:
                 lines = pl.col(JSON_START) + pl.struct(added).struct.json_encode().str.slice(1)
                 frame.select(lines).write_csv(file, include_header=False, quote_style="never")
             else:
-                pl.DataFrame(_flat(c) if c.dtype == pl.Binary else c for c in frame).write_ndjson(
-                    file
-                )
+                cells = [_flat(c) if c.dtype == pl.Binary else c for c in frame]
+                pl.DataFrame(cells).write_ndjson(file)
 
         yield {"parquet": write_parquet, "jsonl": write_json_lines}.get(form, write_csv)
 
