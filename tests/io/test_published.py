@@ -53,14 +53,14 @@ LAYOUTS = {
     "spaces and decimal commas": (lines("  ").replace(".", ","), None),
     "spaces below a title": ("Wear trials\n\n" + lines(" "), None),
     "comma and space below a title": ("The wear trials\n" + lines(", "), None),
-    "comments": ("# north\n# desk, room 2, weekdays\n#\n" + CLEAN, "3 lines that start with #"),
-    "many comments": ("#a,b,c\n" * 300 + CLEAN, "300 lines that start with #"),
+    "comments": ("# north\n# desk, room 2, weekdays\n#\n" + CLEAN, "3 lines starting with #"),
+    "many comments": ("#a,b,c\n" * 300 + CLEAN, "300 lines starting with #"),
     "comments among rows": (
         CLEAN.replace("\n0.0,", "\n# new, 2, 3\n#1,2,3\n0.0,") + "#end",
         "5 lines",
     ),
     "comments above spaces": ("# north site\n" + lines(" ") + "# 24 rows\n", "2 lines"),
-    "header as a comment": ("# by NumPy\n# " + CLEAN, "1 lines"),
+    "header as a comment": ("# by NumPy\n# " + CLEAN, "1 line "),
     "header as a comment, with spaces": ("# " + lines(" "), None),
     "units": (lines(rows=[["kN", "°C", "EUR"], *ROWS]), "row 2, which holds units"),
     "units in brackets": (lines(rows=[["[-]", "", "(per item)"], *ROWS]), "holds units"),
@@ -118,6 +118,13 @@ def test_a_layout_gives_the_clean_table_and_says_what_it_skipped(tmp_path, name)
 )  # fmt: skip
 def test_cells_that_look_like_layout_stay_cells(tmp_path, content, rows):
     assert cells(saved(tmp_path, content))[1:] == (rows, [])
+
+
+def test_totals_are_not_scored_but_a_brand_called_total_is(tmp_path):
+    content = "brand,litres\n" + "Shell,40\nBP,50\n" * 3
+    assert cells(saved(tmp_path, content + "Total,60\n"))[1][-1] == ["Total", "60"]
+    _, rows, notices = cells(saved(tmp_path, content + "Total,270\n\nSource: receipts\n"))
+    assert (len(rows), notices[0]) == (6, "Skipped row 8, which holds totals.")
 
 
 def test_a_note_is_found_across_batches_and_only_at_the_end(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import CategoryColumn, Column, DateColumn, Problem, match_names
 from demur.inputs.encoding import LARGEST_VALUE
 from demur.io.coco import SOURCE
+from demur.io.tables.body import ends_with_totals
 from demur.io.tables.cells import fold
 from demur.io.tables.frames import FrameReader
 from demur.io.tables.options import ReadOptions
@@ -24,7 +25,6 @@ from demur.training.data import column_types, numeric_dates
 from demur.training.data.splitting import Groups
 
 Say = Callable[[str], None]
-_TOTALS = frozenset({"total", "totals", "grand total", "sum"})
 
 
 class LoadedTable:
@@ -45,7 +45,7 @@ class LoadedTable:
         if SOURCE not in map(fold, self.table.names):
             keep = np.ones(len(self.batch.frame), bool)
             for start, file in self._files():
-                if _ends_with_totals(file.frame):
+                if ends_with_totals(file.frame):
                     keep[row := start + len(file.frame) - 1] = False
                     say(f"Skipped {self.table.place(self.batch, row)}, which holds totals.")
             self.batch = self.batch.take(keep)
@@ -180,10 +180,3 @@ def unbiased(from_review: Flags, label: str, say: Say) -> Flags:
     if from_review.any():
         say(f"Skipped {from_review.sum():,} corrections of deferred cases: no fair sample.")
     return ~from_review
-
-
-def _ends_with_totals(frame: pl.DataFrame) -> bool:
-    return any(
-        isinstance(cell, str) and fold(cell).rstrip(":") in _TOTALS and (column == cell).sum() == 1
-        for column, cell in zip(frame, frame.row(-1), strict=True)
-    )

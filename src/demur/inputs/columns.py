@@ -163,8 +163,11 @@ class DateColumn(BaseColumn):
             value = numbers.get(".", numbers.get(",", math.nan))
             if value in self.blank_numbers:
                 return math.nan
-            if (seconds := cells.number_as_date(value, self.numbers)) is not None:
-                return seconds
+            # Unix time in another unit is told by where it lands.
+            forms = [self.numbers, *(cells.PER_SECOND if self.numbers in cells.PER_SECOND else ())]
+            dates = [d for form in forms if (d := cells.number_as_date(value, form)) is not None]
+            if dates:
+                return next((d for d in dates if self.earliest < d < self.latest), dates[0])
         readings = cells.date_readings(text)
         if convention and readings and convention not in readings:
             raise DemurError(f"{quoted(cell)} is not in the order {convention}; correct it")

@@ -246,7 +246,11 @@ def test_files_python_the_client_and_http_agree(tmp_path):
     )
     row = {"power": 100, "time": "2024-03-02T00:00", "lift": 1, "pool": "yes"}
     same = {"power": "100bhp", "time": 1_709_337_600, "lift": True, "pool": 1}
-    rows = [row, same, *(same | {"power": cell} for cell in ("600 bhp", "100 kW", "banana"))]
+    rows = [
+        row | {"time": 1_709_337_600_000},
+        same,
+        *(same | {"power": cell} for cell in ("600 bhp", "100 kW", "banana")),
+    ]
     expected = twin.predict(row).prediction[0]
     demur.score(model, rows, tmp_path / "out.csv")
     with local_server([tmp_path / "m.onnx"]) as server, demur.Client(server.url) as client:

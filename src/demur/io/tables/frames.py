@@ -140,7 +140,9 @@ def _quick_values(cells: pl.Series, column: Column, convention: str | None) -> p
     is_plain = cells.dtype == pl.String or cells.dtype.is_numeric()
     if column.kind == "date" and column.numbers in PER_SECOND and is_plain and not column.missing:
         seconds = cells.cast(pl.Float64, strict=False) / PER_SECOND[column.numbers]
-        return seconds.set((seconds.abs() >= FURTHEST_SECONDS) & seconds.is_not_nan(), None)
+        is_fitted = column.earliest < column.latest
+        low, high = (column.earliest, column.latest) if is_fitted else (0, FURTHEST_SECONDS)
+        return seconds.set(~seconds.is_between(low, high, "none"), None)
     if column.kind == "date" and cells.dtype == pl.String and not column.missing:
         form = "%Y-%m-%d"
         if cells.str.len_bytes().max() != len("2024-01-31"):
