@@ -76,6 +76,7 @@ LAYOUTS = {
     "write.table": (lines(" ", R_ROWS, QUOTED), "Left out 'column_1'"),
     "write.table with commas": (lines(",", R_ROWS, QUOTED), "Left out 'column_1'"),
     "write.table without quotes": (lines("\t", NUMBERED), "'column_1': it looks like a row id"),
+    "JSON Lines": ("# made up\n" + pl.DataFrame(ROWS, NAMES, orient="row").write_ndjson(), None),
     "arff": (ARFF + "@attribute price{1,2}\n@data\n% rows\n" + lines(", ", header=None), None),
 }
 
@@ -106,8 +107,8 @@ def test_a_layout_gives_the_clean_table_and_says_what_it_skipped(tmp_path, name)
         ("#,x\n1,2\n", [["1", "2"]]),
         ("#id,x\n#1,2\n#2,3\n", [["#1", "2"], ["#2", "3"]]),
         ("colour,x\n#ff0000,1\n#00ff00,\n", [["#ff0000", "1"], ["#00ff00", None]]),
-        ("x,y\n1,2\n#DIV/0!,3\n####,4\n5,6\n",
-         [["1", "2"], ["#DIV/0!", "3"], ["####", "4"], ["5", "6"]]),
+        ("x,y\n1,2\n#DIV/0!,3\n#NV,4\n5,6\n",
+         [["1", "2"], ["#DIV/0!", "3"], ["#NV", "4"], ["5", "6"]]),
         ("x,y\nbanana,apple\n1,2\n3,4\n", [["banana", "apple"], ["1", "2"], ["3", "4"]]),
         ("x,y\n1,2\n3,4\nnot a number,5\n", [["1", "2"], ["3", "4"], ["not a number", "5"]]),
         ("x,y\n1,2\n3,4\n5,6\nbanana,\n", [["1", "2"], ["3", "4"], ["5", "6"], ["banana", None]]),

@@ -131,7 +131,7 @@ def _units(texts: Tally) -> Tally:
     main = max(filter(None, units), key=units.__getitem__, default="")
     if units[""] and units[main] >= RARE_UNIT * units.total() and main not in {"", *_MULTIPLIERS}:
         ratio = np.median(sizes[main]) / np.median(sizes[""])
-        units[main if 1 / 5 < ratio < 5 else ""] += units.pop("")
+        units[main if 1 / 5 < ratio < 5 or main in cells.CURRENCIES else ""] += units.pop("")
     return units
 
 

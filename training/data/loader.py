@@ -96,7 +96,9 @@ class LoadedTable:
             if (c.kind == "number" and (at >= targets or c.unit))
             or (c.kind == "date" and c.numbers)
         ]
-        reader = FrameReader(self.table, columns, self.options, lenient)
+        # The reading options are for the main table, so a message about corrections names none.
+        options = None if self.fit_only.all() else self.options
+        reader = FrameReader(self.table, columns, options, lenient)
         parts, skipped = [], {at: dict[int, Problem]() for at in lenient}
         for start, file in self._files():
             rows = reader.read(file)

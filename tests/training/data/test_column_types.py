@@ -62,6 +62,10 @@ def test_units_with_separators_plurals_and_bare_numbers():
     assert table(spelt("{} kg", first=spelt("{}")[:120]))[1].tolist() == SIZES.tolist()
 
 
+def test_small_refunds_in_brackets_are_amounts_too():
+    assert table(spelt("${}", first=["($1.50)"] * 40))[1][39:41].tolist() == [-1.5, SIZES[40]]
+
+
 def test_a_rare_second_unit_is_missing_and_a_common_one_makes_a_category():
     _, values, notices = table(spelt("{} kmpl", first=["17 km/kg"] * 9))
     assert np.isnan(values).tolist() == [True] * 9 + [False] * 191

@@ -89,7 +89,7 @@ def _filled(frame: pl.DataFrame) -> Flags:
 
 
 def _comments(batch: Batch, header: Header) -> Flags:
-    """In a column of text, #ff0000 is a cell. Among numbers, only #DIV/0! and its kin are."""
+    """In a column of text, #ff0000 is a cell. Among numbers, #DIV/0! and its kin are."""
     first, found = batch.frame.to_series(), np.zeros(len(batch.numbers), bool)
     marked = first.str.starts_with("#")
     if 0 not in header.numeric and marked.any():
@@ -100,7 +100,8 @@ def _comments(batch: Batch, header: Header) -> Flags:
         if row in batch.broken:
             found[row] = start.startswith("# ") or not has_value(rest)
         elif not cells.is_error(fold(start)) or (start == "#" and not any(rest)):
-            found[row] = 0 in header.numeric or not has_value(rest)
+            is_set_aside = start.startswith("# ") or is_measure(start.lstrip("#"))
+            found[row] = not has_value(rest) or (0 in header.numeric and is_set_aside)
     return found
 
 

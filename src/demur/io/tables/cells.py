@@ -37,6 +37,7 @@ PER_SECOND: dict[DateForm, float] = {
 }
 # The years 1678 to 2261, as pandas has them.
 FURTHEST_SECONDS = 9.2e9
+CURRENCIES = frozenset("$€£¥₹")
 LONGEST_VALUE = 64
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 # A fixed century for two-digit years, so that a cell means the same in every year to come.

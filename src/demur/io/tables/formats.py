@@ -19,6 +19,8 @@ from demur.io.tables.header import SAMPLE_ROWS, checked_names, find_header
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import JSON_START, Batch, Table, batch_rows, in_batches
 
+COMMENT_STARTS = ("#", "//", "```")
+
 
 def read_parquet(path: Path, label: str, options: ReadOptions) -> Table:
     import pyarrow.parquet
@@ -139,7 +141,7 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any] | str, str]]:
     """Each line's number, its object or why it has none, and its text."""
     with path.open(encoding="utf-8-sig") as file:
         for number, line in enumerate(file, 1):
-            if line.strip():
+            if line.strip() and not line.startswith(COMMENT_STARTS):
                 record = parse_json(line)
                 if not isinstance(record, dict):
                     record = f"{quoted(line, 2_000)} is not a JSON object"

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import gzip
+import itertools
 import os
 import shutil
 import sys
@@ -109,7 +110,13 @@ def _open_file(data: Any, label: str, options: ReadOptions, scratch: Path) -> Ta
     if _start(path).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return formats.read_spreadsheet(path, label, options)
     path = as_utf8(path, options.encoding, scratch)
-    if b"".join(_start(path).split()).removeprefix(b"\xef\xbb\xbf").startswith((b'{"', b'[{"')):
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        lines = iter(lambda: file.readline(4_096), "")
+        text = (
+            "".join(line.split()) for line in lines if not line.startswith(formats.COMMENT_STARTS)
+        )
+        start = "".join(itertools.islice(filter(None, text), 3))
+    if start.startswith(('{"', '[{"')):
         return formats.read_json_lines(path, label, options)
     return read_delimited(path, label, options, scratch)
 
