@@ -64,6 +64,9 @@ LAYOUTS = {
     "header as a comment, with spaces": ("# " + lines(" "), None),
     "units": (lines(rows=[["kN", "°C", "EUR"], *ROWS]), "row 2, which holds units"),
     "units in brackets": (lines(rows=[["[-]", "", "(per item)"], *ROWS]), "holds units"),
+    "units in words": (lines(rows=[["1", "Fahrenheit", "kilonewtons"], *ROWS]), "holds units"),
+    "footnotes": (CLEAN + "\nNotes:\n1. Rounded.\nGenerated 2024-05-01 10:00\n", "from row 27"),
+    "printed index": (lines("  ", [[n - 1, *row] for n, *row in NUMBERED]), "Left out 'column_1'"),
     "units with spaces": (lines(" ", [["m/s", "degC", "%"], *ROWS]), "holds units"),
     "source": (CLEAN + "\nSource: Statistics Office\n", "note from row 27: 'Source: Stat"),
     "source without a gap": (CLEAN + "Source: Office, London, 2024\n", "closing note"),
@@ -98,6 +101,7 @@ def test_a_layout_gives_the_clean_table_and_says_what_it_skipped(tmp_path, name)
         ("car name   x\nford t   1\nvw  2\nfiat 500 l  3\n",
          [["ford t", "1"], ["vw", "2"], ["fiat 500 l", "3"]]),
         (ARFF + "@data\n'a, b\\'s',?\n", [["a, b's", "?"]]),
+        ("x y\n1 100\n2 250\n", [["1", "100"], ["2", "250"]]),
         ("engine power\n74 bhp\n80 bhp\n", [["74 bhp"], ["80 bhp"]]),
         ("start time\n2024-01-01 10:00\n", [["2024-01-01 10:00"]]),
         ("street\n12 High St\n3 Low Rd\n", [["12 High St"], ["3 Low Rd"]]),
@@ -138,7 +142,12 @@ def test_a_note_is_found_across_batches_and_only_at_the_end(tmp_path, monkeypatc
 
 @pytest.mark.parametrize(
     "header",
-    [["2019", "2020", "2021"], ["2020", "2010", "2000"], ["1/22/20", "1/23/20", "1/24/20"]],
+    [
+        ["2019", "2020", "2021"],
+        ["2020", "2010", "2000"],
+        ["load", "temp", "2024"],
+        ["1/22/20", "1/23/20", "1/24/20"],
+    ],
 )
 def test_a_header_of_years_or_dates(tmp_path, header):
     rows = [[f"Land {n}", *row] for n, *row in NUMBERED]
@@ -154,6 +163,18 @@ def test_years_in_rows_are_no_header(tmp_path):
 def test_a_comma_too_many_is_not_taken_for_row_names(tmp_path):
     with pytest.raises(DemurError, match="row 2: it has '5' in column 3, which has no name"):
         read(saved(tmp_path, "id,price\n1,3,5\n2,4,7\n3,1,2\n"))
+
+
+def test_a_unit_after_a_space_is_not_taken_for_row_names(tmp_path):
+    with pytest.raises(DemurError, match="row 2: it has '5' in column 4, which has no name"):
+        read(saved(tmp_path, "id power price\n1 74 bhp 5\n2 80 bhp 7\n3 90 bhp 2\n"))
+
+
+def test_two_full_rows_of_names_need_the_option_that_the_message_gives(tmp_path):
+    path = saved(tmp_path, "input,climate,result\n" + CLEAN)
+    with pytest.raises(DemurError, match="--header-row 2 if this row is the header"):
+        read(path, columns={"target": ()})
+    assert_is_clean(read(path, header_row=2))
 
 
 def test_sparse_arff_is_refused(tmp_path):

@@ -17,6 +17,7 @@ from demur.io.coco import SOURCE
 from demur.io.tables.body import ends_with_totals
 from demur.io.tables.cells import fold
 from demur.io.tables.frames import FrameReader
+from demur.io.tables.header import has_value
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.source import open_table
 from demur.io.tables.table import Batch, joined
@@ -137,6 +138,12 @@ class LoadedTable:
     def _refuse(self, problems: dict[int, Problem], hint: str) -> None:
         for row, problem in sorted(problems.items())[:1]:
             advice = "" if "; " in problem.message else f"; correct it, or use --missing{hint}"
+            if (
+                not row
+                and self.batch.numbers[0] > 1
+                and not has_value(list(map(str, self.batch.frame.row(0))))
+            ):
+                advice += f", or --header-row {self.batch.numbers[0]} if this row is the header"
             raise DemurError(problem.at(self.table.place(self.batch, row)) + advice)
 
     def _counted_missing(self, name: str, problems: dict[int, Problem]) -> str:

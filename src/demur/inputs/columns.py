@@ -262,7 +262,7 @@ def column_words(column: Column) -> str:
 
 def name_key(name: str) -> str:
     """A header that is written as a comment starts with a #."""
-    return cells.fold(name).removeprefix("# ")
+    return cells.fold(name).removeprefix("#").strip() or cells.fold(name)
 
 
 def match_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:

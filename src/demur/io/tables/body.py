@@ -14,7 +14,11 @@ from demur.io.tables.header import SAMPLE_ROWS, Header, has_value, is_measure
 from demur.io.tables.table import Batch, Table, joined
 
 _TOTALS = frozenset({"total", "totals", "grand total", "sum"})
-_NOTE_LABEL = re.compile(r"\D[\w ]{1,24}:(?: |$)|\*+ ?[^\W\d]|©|\(?\d+ (?:rows?|records?)\b")
+_NOTE_LABEL = re.compile(
+    r"\D[\w ]{1,24}:(?: |$)|(?:sources?|notes?|last updated)$|©"
+    r"|(?:\*+ ?|\d\. |[(\[]\w[)\]] )[^\W\d]|\(?\d+ (?:rows?|records?)\b",
+    re.IGNORECASE,
+)
 
 
 def table_below(header: Header, raw: Iterator[Batch], label: str) -> Table:
@@ -111,14 +115,15 @@ def _note_rows(batch: Batch, header: Header) -> int:
     for row in reversed(range(len(batch.frame))):
         texts = [(cell or "").strip() for cell in batch.frame.row(row)]
         at, text = next(((at, text) for at, text in enumerate(texts) if text), (0, ""))
-        is_labelled = bool(_NOTE_LABEL.match(text))
-        if not is_labelled and (is_measure(text) or fold(text) in cells.MISSING):
+        if " " not in text and (is_measure(text) or fold(text) in cells.MISSING):
             break
         others = [texts[other] for other in header.numeric - {at} if other < len(texts)]
         no_values = bool(others) and not any(map(is_measure, others))
-        misfits = (at in header.numeric) + (row in batch.broken) + no_values
+        misfits = (
+            (at in header.numeric and not is_measure(text)) + (row in batch.broken) + no_values
+        )
         # One odd cell makes an invalid row. A note also reads as one, or is set apart.
-        wording = 2 if is_labelled else len(text.split()) > 2
+        wording = 2 if _NOTE_LABEL.match(text) else len(text.split()) > 2
         after_gap = bool(gaps[row])
         if not misfits or misfits + wording < 2:
             break

@@ -19,7 +19,7 @@ import pyarrow.csv
 from demur.errors import DemurError
 from demur.io.tables import spaced
 from demur.io.tables.body import table_below
-from demur.io.tables.cells import number_readings
+from demur.io.tables.cells import fold, number_readings
 from demur.io.tables.header import (
     SAMPLE_ROWS,
     Grid,
@@ -134,7 +134,9 @@ def _spaces_fit_better(by_spaces: Grid, grid: Grid, delimiter: str) -> bool:
     first = next(filter(None, by_spaces))
     if width == 1:
         is_headed = len(first) == usual_width(by_spaces)
-        is_split = any(map(has_value, by_spaces)) and not all(is_measure(r[0]) for r in rows[1:])
+        texts = [fold(row[0]) for row in rows[1:]]
+        is_whole = all(is_measure(text) and not number_readings(text) for text in texts)
+        is_split = any(map(has_value, by_spaces)) and not is_whole
         return _are_packed(rows) or (is_headed and is_split)
     has_runs = delimiter == "\t" and not all(cell for row in rows for cell in row[1:-1])
     is_headless = delimiter == "\t" and has_value(first)
@@ -162,11 +164,15 @@ def _has_row_names(grid: Grid, head: list[str], delimiter: str) -> bool:
     if not rows or len(filled[0]) != width - 1 or not all(map(has_value, rows[:1])):
         return False
     names = [row[0] for row in rows]
-    # Unquoted, a row with a comma too many looks the same.
-    counts = delimiter != "," and names == [str(n + 1) for n in range(len(rows))]
-    is_quoted = all(line.startswith('"') for line in head[-1:] + head[:1])
-    is_full = any(row[-1].strip() for row in rows) and not has_value(filled[0])
-    return is_full and len(set(names)) == len(names) and (counts or is_quoted)
+    if len(set(names)) < len(names) or has_value(filled[0]) or not any(r[-1].strip() for r in rows):
+        return False
+    # Without quotes, a decimal comma or a number's unit also makes one cell too many.
+    has_unit = any(
+        len(set(column)) == 1 and not has_value(column) for column in zip(*rows, strict=True)
+    )
+    are_names = all(map(str.isdigit, names)) or not has_value(names)
+    is_quoted = 2 * sum(line.startswith('"') for line in head) > len(head)
+    return is_quoted or (delimiter != "," and are_names and not has_unit)
 
 
 def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iterator[Batch]:

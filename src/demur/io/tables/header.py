@@ -3,6 +3,7 @@
 import collections
 import itertools
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,13 +16,15 @@ Row = Sequence[str]
 Grid = Sequence[Row]
 
 _ROWS_FOR_TYPES = 20
-_YEAR = re.compile(r"(?:1[7-9]|2[01])\d\d")
+_YEAR = re.compile(r"(?:1[7-9]|2[01])\d\d(?:\.0)?")
 _UNIT = re.compile(
     r"[(\[].*[)\]]|.*(?:[a-z\d]/[a-z]|[°º%‰²³^μ$€£¥₹]| per ).*|(?:deg|sq|cu)\W?\w*"
     r"|[kmgcdhnu]?(?:[mgslnjwvatkcfhb]|pa|hz|wh|va|ah|nm|bar|mol|ohm|cal)[23]?"
-    r"|(?:unit|sec|second|min|minute|hr|hour|day|week|month|yr|year|meter|metre|mile|lb|ton|tonne"
-    r"|lit(?:er|re)|gram|volt|amp|watt|count|pc|piece|person|dollar|euro|cycle|thousand|million)s?"
-    r"|in|ft|oz|ha|psi|rpm|mph|kph|mpg|b?hp|pp[mb]|db|rad|mmhg|bpm|pct|percent|usd|eur|gbp|celsius"
+    r"|(?:unit|sec|second|min|minute|hr|hour|day|week|month|yr|year|mile|lb|ton|tonne|inche|pound"
+    r"|count|pc|piece|person|dollar|euro|cycle|thousand|million|micron|amp|ampere)s?"
+    r"|\w*(?:meter|metre|liter|litre|gram|volt|watt|newton|joule|pascal|hertz|byte)s?"
+    r"|ft|feet|oz|ha|psi|rpm|mph|kph|mpg|b?hp|pp[mb]|db|rad|mmhg|bpm|pct|percent|usd|eur|gbp"
+    r"|in|celsius|fahrenheit|kelvin|[-=_]{2,}"
 )
 
 
@@ -163,18 +166,22 @@ def _names_periods(row: Row, below: Grid) -> bool:
     def period(cell: str) -> float | None:
         text = cells.fold(cell)
         if _YEAR.fullmatch(text):
-            return (int(text) - 1970) * 365.25 * cells.DAY
+            return (float(text) - 1970) * 365.25 * cells.DAY
         days = {} if cells.number_readings(text) else cells.date_readings(text)
         return days.get("mdy", days.get("dmy"))
 
     places = [at for at, cell in enumerate(row) if is_value(cell)]
     periods = [found for at in places if (found := period(row[at])) is not None]
-    if len(places) < 2 or len(periods) < len(places) or len(set(periods)) < len(periods):
+    if not places or len(set(periods)) < len(places):
         return False
-    under = [r[at] for r in below[:_ROWS_FOR_TYPES] for at in places if at in range(len(r))]
-    in_order = periods in (sorted(periods), sorted(periods, reverse=True))
-    few = 4 * sum(period(cell) is not None for cell in under) < len(under)
-    return few and (in_order or len(periods) > 3)
+    rows = [r for r in below[:_ROWS_FOR_TYPES] if len(r) == len(row)]
+    share = statistics.fmean([period(r[at]) is not None for r in rows for at in places] or [1])
+    if len(places) == 1:
+        words = (cells.fold(row[at]) for at in _numeric_columns(rows) - {*places})
+        return share < 0.25 and any(word not in cells.MISSING for word in words)
+    steps = {later - earlier for earlier, later in itertools.pairwise(periods)}
+    is_even = len(places) > 2 and len(steps) == 1
+    return share < (0.9 if is_even else 0.25) and (min(steps) * max(steps) > 0 or len(places) > 3)
 
 
 def _numeric_columns(rows: Grid) -> set[int]:
@@ -193,8 +200,10 @@ def _words(row: Row, numeric: set[int]) -> dict[int, str]:
 
 
 def _holds_units(row: Row, numeric: set[int]) -> bool:
-    words = [word for word in _words(row, numeric).values() if not cells.is_error(word)]
-    return bool(words) and 2 * sum(bool(_UNIT.fullmatch(word)) for word in words) >= len(words)
+    # A quantity without a dimension has the unit 1.
+    words = _words(["" if cell.strip() == "1" else cell for cell in row], numeric).values()
+    units = [w for w in words if not cells.is_error(w) and _UNIT.fullmatch(w.removeprefix("in "))]
+    return len(units) > ("1" in row)
 
 
 def _two_rows(
