@@ -28,6 +28,11 @@ def test_a_wide_table_gives_a_small_model_and_a_short_summary(tmp_path, capsys):
         assert demur.score(model, tmp_path / name, tmp_path / "again.csv", prefix="b_").rows == 120
 
 
+def test_the_limit_on_columns_is_stated():
+    with pytest.raises(demur.DemurError, match="10,001 columns, and the limit is 10,000"):
+        demur.train({f"g{at}": [1.0] for at in range(10_001)})
+
+
 @pytest.mark.parametrize("room", [0, 3_000])
 def test_a_full_disk_names_the_checkpoint_once_and_stops_nothing(tmp_path, monkeypatch, room):
     class Full(io.BytesIO):
