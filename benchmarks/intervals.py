@@ -7,7 +7,7 @@ import polars as pl
 
 import demur
 from benchmarks import common
-from demur.training.calibration.conformal import conformal_quantile
+from demur.training.calibration.curve import conformal_quantile
 
 LEVEL = 0.9
 TABLES = {

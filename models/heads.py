@@ -39,11 +39,12 @@ class Head(nn.Module):
     has_width: ClassVar[bool] = True
     lower: Tensor
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, more: int = 0) -> None:
+        """`more` is the length of a further vector of parameters for each group."""
         super().__init__()
         self.shape = shape
         dims = shape.dims
-        sizes = [dims, *[dims * dims] * self.has_width, *[1] * self.scalars]
+        sizes = [dims, *[dims * dims] * self.has_width, *[1] * self.scalars, *[more] * bool(more)]
         self.sizes = [size * shape.groups for size in sizes]
         self.linear = MemberLinear(shape.members, shape.features, sum(self.sizes))
         self.register_buffer("lower", torch.ones(dims, dims).tril(-1))

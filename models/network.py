@@ -69,6 +69,8 @@ class Network(nn.Module):
             "epistemic": _by_target(sum(epistemic[1:], epistemic[0]) if epistemic else None),
         }
         named = {name: _by_row(v, 0, places) for name, v in outputs.items() if v is not None}
+        if "offsets" in parameters:
+            named["ladder"] = _average(parameters["offsets"])
         named["novelty"] = novelty
         if input_novelty is not None:
             named["input_novelty"] = input_novelty

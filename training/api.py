@@ -1,31 +1,28 @@
 """From labelled data to a model file."""
 
-import contextlib
-import os
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import torch
 
-from demur.arrays import Codes
 from demur.errors import DemurError
 from demur.io.files import PathLike, check_destination
 from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
-from demur.manifest import Manifest, Split, Training
+from demur.manifest import AnyInput, AnyLayout, Manifest, Training
 from demur.methods import METHODS
 from demur.model import Graph, Model
-from demur.runtime.environment import cpu_limit
 from demur.text.progress import notice, progress_bar
 from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
+from demur.training.data.partition import for_training, split_lines
 from demur.training.export import export, with_manifest
 from demur.training.fit import distributed
+from demur.training.fit.backtest import MINUTES_SHARE, backtest
 from demur.training.fit.checkpoints import Checkpoint
-from demur.training.fit.driver import Driver
+from demur.training.fit.driver import Driver, repeatable
 from demur.training.fit.loop import Progress
 from demur.training.options import (
     DEFAULT_LEVEL,
@@ -79,26 +76,45 @@ def _train(
         raise DemurError("--multivariate needs two or more targets")
     certifying = policy.tolerances(names, task.layout) is not None
     policy.limits(names, METHODS[fitting.method].parts)
-    rng, level = np.random.default_rng(fitting.seed), policy.level or DEFAULT_LEVEL
-    free = ~task.fit_only
-    groups = task.groups and task.groups.of(free)
-    partition = splitting.split_for_training(int(free.sum()), level, certifying, groups, rng)
-    roles, unit = np.full(len(free), splitting.FIT, np.uint8), np.arange(len(free)) + len(free)
-    roles[free], unit[free] = partition.roles, splitting.units(len(partition.roles), groups)
-
+    level = policy.level or DEFAULT_LEVEL
     with distributed.process_group():
-        with _repeatable(fitting.seed, task.most_threads):
-            task.prepare(np.flatnonzero(roles == splitting.FIT), unit, fitting)
+        with repeatable(fitting.seed, task.most_threads):
+            dependence = task.dependence(asked, fitting.seed, training=True)
+            partition = for_training(dependence, task.fit_only, level, certifying, fitting.seed)
+            for line in split_lines(dependence, partition, task.fit_only):
+                notice(line, quiet)
+            task.hidden, groups = partition.hidden, dependence.units(len(task))
+            roles = partition.roles.copy()
+            if partition.backtests:
+                roles[partition.held_out] = splitting.FIT
+            task.prepare(np.flatnonzero(roles == splitting.FIT), groups, fitting)
             notice(task.summary(), quiet)
-            driver = Driver(task, roles, unit, fitting)
+            fingerprint = Fingerprint(task.row_hashes, task.fit_only)
+            split = fingerprint.record(partition, dependence, asked.split_by)
+            final = fitting
+            if partition.backtests and fitting.minutes:
+                final = replace(fitting, minutes=fitting.minutes * (1 - MINUTES_SHARE))
+            driver = Driver(task, roles, groups, final)
             progress, checkpoint = _fit(driver, task, fitting, out, quiet)
-            split = Fingerprint(task.row_hashes[free]).record(partition, groups)
-            graph = _graph(driver, task, progress, roles, split, fitting) if first else None
+            if partition.backtests:
+                with progress_bar("Backtesting", quiet) as advance:
+                    outputs = backtest(task, partition, groups, fitting, advance)
+                split = split.model_copy(
+                    update={"outputs": fingerprint.pack_outputs(outputs, partition)}
+                )
+            hashes, repeats = fingerprint.sample_fitted(roles == splitting.FIT, partition.held_out)
+            training = Training(
+                seed=fitting.seed,
+                rows=len(roles),
+                fit_rows=len(driver.rows),
+                steps=progress.kept_step,
+                split=split,
+                fitted_hashes=hashes,
+                repeat_share=repeats,
+            )
+            graph = _graph(driver, task, training, fitting) if first else None
         if graph is None:
             return Model(distributed.broadcast(b""), "model" if out is None else Path(out).stem)
-        folds = np.zeros_like(roles)
-        folds[free] = partition.folds
-        partition = splitting.Partition(roles, folds)
         finish = checkpoint.remove if checkpoint else lambda: None
         model = calibrate_and_save(graph, task, partition, split, policy, out, finish)
         distributed.broadcast(model.graph.runner.content)
@@ -120,48 +136,22 @@ def _fit(
     with progress_bar("Training", quiet) as advance:
         progress = driver.fit(advance, checkpoint)
     epochs = progress.step * driver.batch_size / rows
-    notice(
-        f"Fitted {epochs:.1f} epochs in {progress.seconds:.0f} s. Exporting and calibrating.", quiet
-    )
+    notice(f"Fitted {epochs:.1f} epochs in {progress.seconds:.0f} s.", quiet)
     return progress, checkpoint
 
 
-def _graph(
-    driver: Driver, task: Task, progress: Progress, roles: Codes, split: Split, options: FitOptions
-) -> Graph:
+def _graph(driver: Driver, task: Task, training: Training, options: FitOptions) -> Graph:
     network, architecture = driver.measure(), driver.architecture
-    fitted_hashes, repeat_share = Fingerprint(task.row_hashes).sample_fitted(roles)
     manifest = Manifest(
         method=options.method,
         sampling="mc_dropout" if options.masks else "single_pass",
         members=options.masks or architecture.members,
         multivariate=options.multivariate,
         bytes_per_instance=architecture.bytes_per_instance,
-        training=Training(
-            seed=options.seed,
-            rows=len(roles),
-            fit_rows=len(driver.rows),
-            steps=progress.kept_step,
-            split=split,
-            fitted_hashes=fitted_hashes,
-            repeat_share=repeat_share,
-        ),
-        **task.described(network, driver.rows),
+        input=cast(AnyInput, task.served_input()),
+        layout=cast(AnyLayout, task.layout),
+        targets=task.targets,
+        training=training,
     )
     probe = task.batch(driver.rows[: max(3, PROBE_BYTES // architecture.bytes_per_instance)])[0]
     return Graph(with_manifest(export(network, probe.numpy()), manifest), "cpu")
-
-
-@contextlib.contextmanager
-def _repeatable(seed: int, most_threads: int) -> Iterator[None]:
-    """Seeds torch, and leaves the caller's own random state and settings as they were."""
-    # cuBLAS repeats exactly only with a fixed workspace.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    threads = torch.get_num_threads()
-    with torch.random.fork_rng(range(min(1, torch.cuda.device_count()))), torch.enable_grad():
-        torch.manual_seed(seed)
-        torch.set_num_threads(min(threads, cpu_limit(), most_threads))
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from demur.errors import DemurError, errors_at, listed, quoted
 from demur.io.files import PathLike
-from demur.io.tables.cells import number_readings, settle
+from demur.io.tables.cells import fold, number_readings, settle
 from demur.io.tables.options import ReadOptions
 from demur.keywords import Options, flag, option
 from demur.methods import METHODS, method_named
@@ -41,8 +41,15 @@ def _method_option(keyword: str, help: str, **bounds: Any) -> Any:
 
 class SplitOptions(Options, heading="Columns"):
     split_by: str | None = option(
-        None, "Keep this column's groups together, or hold out its late dates.", metavar="COL"
+        None,
+        "Keep this column's groups together, or backtest by its dates. `none` splits at random.",
+        usual="found from the data",
+        metavar="COL|none",
     )
+
+    @property
+    def split_column(self) -> str | None:
+        return None if fold(self.split_by or "none") == "none" else self.split_by
 
 
 class ColumnOptions(SplitOptions, heading="Columns"):

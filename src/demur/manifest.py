@@ -23,6 +23,7 @@ FORMAT = 2
 METADATA_KEY = "demur"
 # A model file holds its own SHA-256, because a damaged weight would still load and answer.
 SEAL_KEY, BLANK = "demur.sha256", "#" * 64
+_LONG_LISTS = "novelty_ranks", "curve", "curve_levels"
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 # A new kind of input or layout is registered here.
@@ -51,6 +52,9 @@ class Target(Record):
     piled: bool = Field(
         default=False, description="Many training values sit on the floor or the cap."
     )
+    lopsided: bool = Field(default=False, description="The graph gives a ladder of quantiles.")
+    whole: bool = Field(default=False, description="Its quantiles are rounded to whole numbers.")
+    has_mean: bool = Field(default=False, description="Answers give the expected value too.")
     missing: tuple[str, ...] = ()
     percent: bool = False
     unit: str | None = None
@@ -69,8 +73,13 @@ class Split(Record):
     digest: str
     roles: str = Field(description="A byte per row, in the order of the rows' hashes.")
     folds: str
-    by: str | None = None
+    hidden: str | None = Field(default=None, description="Rows that stand for a new group.")
+    outputs: str | None = Field(default=None, description="For held-out rows, from backtests.")
+    by: str | None = Field(default=None, description="The column that the user named.")
+    found: str | None = Field(default=None, description="What depends on what, in words.")
     backtest: bool = False
+    period: tuple[str, str] | None = Field(default=None, description="Of a backtest.")
+    stale: bool = Field(default=False, description="Corrections contradict the held-out rows.")
 
     @staticmethod
     def pack(array: np.ndarray) -> str:
@@ -99,6 +108,17 @@ class Calibration(Record):
     epistemic_scale: list[PositiveFloat]
     dof: list[Annotated[float, Field(gt=2)]]
     quantile: list[float] = Field(description="Half the interval, in total standard deviations.")
+    curve_levels: list[Share]
+    curve: list[list[float]] = Field(description="A residual's score at each of those levels.")
+    new_group_scale: list[PositiveFloat] | None = Field(
+        default=None, description="Widens the answers for a group that training did not have."
+    )
+    drift_scale: list[PositiveFloat] | None = Field(
+        default=None, description="Widens all answers, by what backtests showed."
+    )
+    drift_rate: float = Field(
+        default=0, description="Growth of the variance for each second past the training dates."
+    )
     ellipse_quantile: float | None = Field(
         default=None, description="The same, as a Mahalanobis radius."
     )
@@ -115,12 +135,26 @@ class Tolerance(Record):
         return f"{self.amount * 100:g}%" if self.relative else f"{self.amount:g}"
 
 
+class Drivers(Record):
+    """The logarithm of the policy's score, as a quadratic in each of the graph's inputs."""
+
+    linear: list[float]
+    square: list[float]
+    constant: list[float]
+    starts: list[int] = Field(description="In the inputs' `order`: where each column's begin.")
+    order: list[int]
+    names: list[str]
+    date: str | None = Field(default=None, description="The column by which answers widen.")
+
+
 class Policy(Record):
     """When to defer. Lists are per target."""
 
     kind: Literal["budget", "tolerance", "thresholds"]
     max_novelty: float
     threshold: float | None = Field(default=None, description="Largest score that is accepted.")
+    new_group_threshold: float | None = None
+    drivers: Drivers | None = None
     review_budget: float | None = None
     tolerance: list[Tolerance] | None = None
     risk: Share | None = None
@@ -138,6 +172,9 @@ class HeldOut(Record):
     deferred: float
     targets: dict[str, dict[str, float | None]]
     joints: dict[str, float | None] | None = None
+    groups: dict[str, dict[str, float | None]] | None = Field(
+        default=None, description="For known and for new groups, apart."
+    )
 
 
 class Manifest(Record):
@@ -160,6 +197,7 @@ class Manifest(Record):
         lists: list[list[Any] | None] = []
         if fitted := self.calibration:
             lists += [fitted.aleatoric_scale, fitted.epistemic_scale, fitted.dof, fitted.quantile]
+            lists += [fitted.curve, fitted.new_group_scale, fitted.drift_scale]
         if self.policy:
             lists += [self.policy.tolerance, self.policy.weights, *self.policy.limits.values()]
         if any(values is not None and len(values) != len(self.targets) for values in lists):
@@ -183,13 +221,15 @@ class Manifest(Record):
 
     def describe(self) -> dict[str, Any]:
         """The manifest for people: without row hashes and long tables of numbers."""
+        packed = {"roles", "folds", "hidden", "outputs", "digest"}
         described = self.model_dump(
             mode="json",
             exclude={
                 "input": True,
                 "layout": True,
-                "training": {"split": {"roles", "folds", "digest"}, "fitted_hashes": True},
-                "calibration": {"split": {"roles", "folds", "digest"}, "novelty_ranks": True},
+                "training": {"split": packed, "fitted_hashes": True},
+                "calibration": {"split": packed} | dict.fromkeys(_LONG_LISTS, True),
+                "policy": {"drivers"},
             },
         )
         return described | self.input.describe() | self.layout.describe()
@@ -204,7 +244,15 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     model_input, layout = stored["input"] or table, stored["sites"] or {"kind": "numbers"}
     if layout["kind"] == "pixels":
         layout = {"depth": model_input["kind"] == "image"} | layout
+    if calibration := stored["calibration"]:
+        # It knew the two ends of one interval.
+        calibration["curve_levels"] = interval_levels(calibration["level"])
+        calibration["curve"] = [[-half, half] for half in calibration["quantile"]]
     return stored | {"format": FORMAT, "input": model_input, "layout": layout}
+
+
+def interval_levels(level: float) -> list[float]:
+    return [(1 - level) / 2, (1 + level) / 2]
 
 
 def sealed(content: bytes) -> bytes:

@@ -22,6 +22,8 @@ class Method:
     members: int = 1
     """Of a table's ensemble, by default."""
     measures_evidence: bool = False
+    quantile_head: str | None = None
+    """Takes the place of `head` for a lopsided target."""
 
     @property
     def dropout(self) -> bool:
@@ -43,6 +45,7 @@ METHODS = {
         MULTIVARIATE,
         members=8,
         measures_evidence=True,
+        quantile_head="demur.models.quantiles:QuantileHead",
     ),
     "der-amini": Method(
         "Amini et al.'s evidential regression",

@@ -43,12 +43,18 @@ class Graph:
         return {"name": name, "version": self.version} | self.manifest.describe()
 
     def outputs(self, rows: Rows) -> Outputs:
-        inputs, novel_cells, problems = self.input.encode(rows)
+        inputs, novel_cells, problems, context = self.input.encode(rows)
         arrays = self.runner.run(inputs, self.output_names)
         named: dict[str, Any] = dict(zip(self.output_names, arrays, strict=True))
-        layout, windows = self.layout, self.layout.windows(rows.windows)
+        windows = self.layout.windows(rows.windows)
         return Outputs(
-            **named, novel_cells=novel_cells, problems=problems, layout=layout, windows=windows
+            **named,
+            **context,
+            novel_cells=novel_cells,
+            problems=problems,
+            layout=self.layout,
+            windows=windows,
+            inputs=inputs,
         )
 
 
@@ -127,7 +133,7 @@ class Model:
 
         Each is [rows, members, any sites, groups, ...], in the graph's standardised units.
         """
-        inputs, _, problems = self.graph.input.encode(self.read(rows))
+        inputs, _, problems, _ = self.graph.input.encode(self.read(rows))
         if problems:
             raise DemurError(problems[min(problems)].at(f"instance {min(problems)}"))
         names = [name for name in self.graph.runner.outputs if name.startswith(HEAD_PREFIX)]

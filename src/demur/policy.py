@@ -39,9 +39,20 @@ class Decider:
         """
         scores, layout = estimate.standard_uncertainty, estimate.layout
         if self._policy.tolerance is not None:
-            allowed = self.allowed_error(estimate.prediction, layout, estimate.windows)
-            scores = estimate.uncertainty * self._weights / allowed
+            # By the local slope: the moments depend on the labels that certify the threshold.
+            centre, windows = estimate.prediction, estimate.distribution.windows
+            spread = estimate.distribution.spread * estimate.distribution.units.slope(
+                centre, windows
+            )
+            scores = spread * self._weights / self.allowed_error(centre, layout, windows)
         return layout.score(scores)
+
+    def ranking(self, estimate: Estimate) -> Floats:
+        """[rows]: the higher, the sooner a row is deferred as uncertain."""
+        limits = self._policy.limits.items()
+        shares = [getattr(estimate, part) / np.array(largest, float) for part, largest in limits]
+        scores = np.fmax.reduce(shares) if shares else self.scores(estimate)
+        return np.asarray(np.fmax.reduce(scores.reshape(len(scores), -1), axis=1))
 
     def excess(
         self, prediction: Floats, truth: Floats, layout: Layout, windows: Floats | None
@@ -59,8 +70,11 @@ class Decider:
         """A code from REASONS for each row, and which targets were too uncertain."""
         if self._policy.threshold is None:
             over = exceeded(estimate, self._policy.limits, estimate.prediction.shape[-1])
-        else:
+        elif estimate.new_group is None or self._policy.new_group_threshold is None:
             over = self.scores(estimate) > self._policy.threshold
+        else:
+            thresholds = self._policy.new_group_threshold, self._policy.threshold
+            over = self.scores(estimate) > np.where(estimate.new_group[:, None], *thresholds)
         codes = np.logical_or.reduce(over, axis=1).view(np.uint8)
         codes[estimate.novelty > self._policy.max_novelty] = NOVEL
         return codes, over

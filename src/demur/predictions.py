@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats, Indices
+from demur.outputs.distribution import Distribution
 from demur.outputs.layouts import Layout
 from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
 
@@ -74,6 +75,8 @@ class Predictions:
     certified: bool
     """The model's certificate covers these decisions."""
     layout: Layout
+    mean: Floats | None = None
+    distribution: Distribution | None = None
     review_ids: dict[int, str] = field(default_factory=dict)
     positions: Indices | None = None
     """Of a part: where each of its rows is in the whole."""

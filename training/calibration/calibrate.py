@@ -15,16 +15,18 @@ from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
 from demur.manifest import HeldOut, Split, Target
 from demur.model import Graph, Model, open_graph
+from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs
 from demur.text.progress import notice
-from demur.training.calibration.conformal import fit_calibration
+from demur.training.calibration.conformal import fit_calibration, fit_drift_rate
 from demur.training.calibration.thresholds import fit_policy
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
+from demur.training.data.partition import for_calibration, split_lines
 from demur.training.evaluation import metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
 from demur.training.export import with_manifest
-from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions
+from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions, SplitOptions
 from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_model
@@ -49,11 +51,13 @@ def calibrate(options: CalibrateOptions) -> Model:
     if partition is None:
         fingerprint.refuse_fitted_rows(trained, table.label)
         latest = manifest.calibration.split if manifest.calibration else None
-        by = (latest or split).by if split_by is None else split_by
-        groups = table.grouped_by(by, "--split-by") if by else table.groups
-        rng, level = np.random.default_rng(trained.seed), policy.level or DEFAULT_LEVEL
-        partition = splitting.split_for_calibration(len(table), level, groups, rng)
-        split = fingerprint.record(partition, groups)
+        chosen = SplitOptions(split_by=(latest or split).by if split_by is None else split_by)
+        dependence = table.dependence(chosen, trained.seed, training=False)
+        level = policy.level or DEFAULT_LEVEL
+        partition = for_calibration(dependence, len(table), level, trained.seed)
+        for line in split_lines(dependence, partition, table.fit_only):
+            notice(line, quiet)
+        split = fingerprint.record(partition, dependence, chosen.split_by)
     elif split_by is not None and fold(split_by) != fold(split.by or ""):
         raise DemurError("the training data was split already; to change --split-by, train again")
     else:
@@ -83,11 +87,20 @@ def calibrate_and_save(
 ) -> Model:
     """A new fit gives `on_fit_saved`. Without a certificate it is kept under another name."""
     manifest = graph.manifest.model_copy(update=changes)
-    held, _ = held_out_rows(graph, table, partition)
+    held, _ = held_out_rows(graph, table, partition, split)
     targets = list(map(_within_labels, manifest.targets, np.moveaxis(held.truth, -1, 0)))
     rows, level = (held.outputs, held.truth, held.roles), options.level or DEFAULT_LEVEL
-    calibrated = fit_calibration(targets, *rows, level)
-    policy, refusal = fit_policy(targets, *rows, calibrated, options, split.backtest)
+    earlier = manifest.calibration
+    rate = earlier.drift_rate if earlier else fit_drift_rate(targets, held.outputs, held.truth)
+    calibrated = fit_calibration(targets, *rows, level, drift_rate=rate)
+    policy, refusal = fit_policy(targets, *rows, calibrated, options, split)
+    answerer = Answerer(targets, calibrated.final, policy)
+
+    def score(rows: Indices) -> Floats:
+        estimate = answerer.postprocessor.estimate(outputs_and_truth(graph, table, rows)[0])
+        return answerer.decider.ranking(estimate)
+
+    policy = policy.model_copy(update={"drivers": table.drivers(score)})
     calibration = calibrated.final.model_copy(update={"split": split})
     changes = {"targets": targets, "calibration": calibration, "policy": policy}
     manifest = manifest.model_copy(update=changes)
@@ -101,6 +114,7 @@ def calibrate_and_save(
             for name, lines in metrics.by_target(compared).items()
         },
         joints=layout_metrics.headlines(manifest.layout, compared),
+        groups=metrics.known_and_new(compared, level),
     )
     manifest = manifest.model_copy(update={"held_out": summary})
     content = with_manifest(onnx.load_from_string(graph.runner.content), manifest)
@@ -140,12 +154,16 @@ def outputs_and_truth(graph: Graph, table: Task, rows: Indices) -> tuple[Outputs
 
 
 def held_out_rows(
-    graph: Graph, table: Task, partition: splitting.Partition
+    graph: Graph, table: Task, partition: splitting.Partition, split: Split
 ) -> tuple[HeldOutRows, np.ndarray]:
-    """The graph's outputs for the rows that were not fitted, and where those are in the table."""
-    roles, folds = partition
-    rows = np.flatnonzero(roles != splitting.FIT)
+    """The outputs for the held-out rows, from networks that did not fit them, and those rows."""
+    roles, folds, table.hidden, _ = partition
+    rows = np.flatnonzero(partition.held_out)
     outputs, truth = outputs_and_truth(graph, table, rows)
+    if split.outputs is not None:
+        outputs = Fingerprint(table.row_hashes, table.fit_only).unpack_outputs(
+            split.outputs, partition
+        )
     parts = (outputs.location, outputs.novelty, outputs.aleatoric, outputs.epistemic)
     for part in parts:
         if part is not None and not np.isfinite(part).all():

@@ -2,17 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import optimize, special
 
 from demur.arrays import Codes, Flags, Floats
 from demur.errors import DemurError, quoted
-from demur.manifest import Calibration, Target
-from demur.outputs.postprocess import Outputs
+from demur.manifest import Calibration, Target, interval_levels
+from demur.outputs.distribution import logit, scores_of, widened
+from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.outputs.units import Units
-from demur.training.data.splitting import CERTIFY, TUNE, rows_for_level
+from demur.training.calibration.curve import (
+    conformal_quantile,
+    curve_levels,
+    fit_curve,
+    is_asymmetric,
+    student_curve,
+)
+from demur.training.data.splitting import CERTIFY, TRIAL, TUNE, rows_for_level
 
 MOST_RANKS, MOST_FITTED = 1_000, 30_000
 # A stored threshold is raised by this much, so that rounding cannot carry a tie across it.
@@ -20,14 +28,19 @@ TIE_MARGIN = 1 + 1e-4
 LEAST_DOF = 2.3
 # A t treats a minority as outliers, so where many rows share one value its tail is held light.
 LEAST_DOF_PILED = 30.0
-# Priors: spreads of the logarithms of the two scales, and of the excess degrees of freedom.
-ALEATORIC_PRIOR, EPISTEMIC_PRIOR, DOF_PRIOR = 1.0, 0.5, 1.5
+# Priors: spreads of the logarithms of the scale, the ratio of its parts, and the excess tail.
+SCALE_PRIOR, BALANCE_PRIOR, DOF_PRIOR = 0.12, 0.4, 1.5
+# The independent periods that a backtest is taken to hold.
+DRIFT_PERIODS = 30
 
 
 class Spread(NamedTuple):
     aleatoric_scale: float
     epistemic_scale: float
     dof: float
+
+
+UNSCALED = Spread(1.0, 1.0, 8.0)
 
 
 class Calibrated(NamedTuple):
@@ -39,6 +52,9 @@ class Calibrated(NamedTuple):
 def residuals(targets: Sequence[Target], outputs: Outputs, truth: Floats) -> Floats:
     """In standard units. Overshooting a bound is no error where the truth sits on that bound."""
     units = Units(targets)
+    if targets[0].lopsided:
+        places = np.random.default_rng(0).random(truth.shape)
+        return units.dequantise(truth, places) - outputs.location
     residual = units.standardise(truth, outputs.windows) - outputs.location
     beyond = ((truth == units.cap) & (residual < 0)) | ((truth == units.floor) & (residual > 0))
     return np.where(beyond, 0.0, residual)
@@ -51,18 +67,31 @@ def fit_calibration(
     roles: Codes,
     level: float,
     strict: bool = True,
+    drift_rate: float = 0,
 ) -> Calibrated:
-    """The tune rows set the balance of the two parts, and the certify rows the interval.
+    """The tune rows set the balance of the two parts, and the certify rows the curve.
 
     All rows then refine each target's overall scale and tail, which an interval is blind to.
+    Rows of new groups set only their own scale.
     """
-    residual, ones = residuals(targets, outputs, truth), np.ones(len(targets))
-    parts = [outputs.deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
-    variances = np.stack([np.zeros_like(truth) if part is None else part**2 for part in parts])
-    roles = outputs.layout.per_site(roles)
-    tuned, final, quantiles = [], [], []
+    residual, levels = residuals(targets, outputs, truth), curve_levels(level)
+    drifts = outputs.horizon is not None
+    shared: dict[str, Any] = {
+        "drift_rate": drift_rate,
+        "drift_scale": [1.0] * len(targets) if drifts else None,
+    }
+    stretch = outputs.stretch(Calibration.model_construct(**shared))
+    errors = residual if stretch is None else residual / stretch
+    variances, new = _variances(outputs), _new_groups(outputs, roles, level)
+    roles, ordinary = outputs.layout.per_site(roles), outputs.layout.per_site(~new)
+    ladder = None if outputs.ladder is None else widened(outputs.ladder, np.sqrt(variances[1]))
+    tuned, final, curves = [], [], []
     for at, target in enumerate(targets):
-        known, errors, variance = ~np.isnan(truth[..., at]), residual[..., at], variances[..., at]
+        known, error, parts = (
+            ~np.isnan(truth[..., at]) & ordinary,
+            errors[..., at],
+            variances[..., at],
+        )
         tune, certify = known & (roles == TUNE), known & (roles >= CERTIFY)
         if strict and _instances(certify) < rows_for_level(level):
             raise DemurError(
@@ -70,40 +99,109 @@ def fit_calibration(
                 f"{level * 100:g}% intervals take {rows_for_level(level)}; "
                 "add rows, or lower --level"
             )
-        least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF
-        tuned.append(fit_spread(errors[tune], variance[:, tune], least_dof))
-        final.append(fit_spread(errors[known], variance[:, known], least_dof, tuned[-1]))
-        total = np.sqrt(np.square(final[-1][:2]) @ variance[:, certify])
-        quantiles.append(
-            conformal_quantile(np.abs(errors[certify]) / total, level, _instances(certify))
-        )
+        if ladder is None:
+            least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF
+            tuned.append(fit_spread(error[tune], parts[:, tune], least_dof))
+            final.append(fit_spread(error[known], parts[:, known], least_dof, tuned[-1]))
+            scores = error[certify] / np.sqrt(np.square(final[-1][:2]) @ parts[:, certify])
+            assumed, instances = student_curve(levels, final[-1].dof), _effective(certify, roles)
+            signed = not drifts and len(scores) > 0 and is_asymmetric(scores, instances)
+        else:
+            # A ladder has no scale to tune, so the tune rows join in.
+            tuned.append(UNSCALED)
+            final.append(UNSCALED)
+            scores = scores_of(error[known], error[known], ladder[known, at])
+            assumed, signed = logit(levels), not drifts
+            instances = _effective(certify, roles) * known.sum() / max(certify.sum(), 1)
+        curves.append(fit_curve(scores, levels, instances, signed, assumed))
+
+    # A backtest's errors are larger for want of knowledge, and not for more noise.
+    excess = np.array([max(1.0, spread.aleatoric_scale) if drifts else 1.0 for spread in final])
+    shared |= {"drift_scale": excess.tolist() if drifts else None}
 
     def record(spreads: list[Spread]) -> Calibration:
+        aleatoric, epistemic, dof = np.array(spreads).T
+        ends = [np.interp(interval_levels(level), levels, curve) for curve in curves]
         return Calibration(
             level=level,
-            aleatoric_scale=[spread.aleatoric_scale for spread in spreads],
-            epistemic_scale=[spread.epistemic_scale for spread in spreads],
-            dof=[spread.dof for spread in spreads],
-            quantile=quantiles,
+            aleatoric_scale=(aleatoric / excess).tolist(),
+            epistemic_scale=(epistemic / excess).tolist(),
+            dof=dof.tolist(),
+            quantile=[(high - low) / 2 for low, high in ends],
+            curve_levels=levels.tolist(),
+            curve=[curve.tolist() for curve in curves],
             novelty_ranks=_novelty_ranks(outputs),
             rows=len(truth),
+            **shared,
         )
 
     calibration = record(final)
+    if new.any():
+        scales = _new_group_scales(targets, calibration, outputs, residual, roles, new)
+        shared["new_group_scale"] = scales
+        calibration = record(final)
     radii = ellipse_radii(outputs, residual, calibration)
     if radii is not None:
         certify = (roles >= CERTIFY) & ~np.isnan(radii)
         if _instances(certify) >= (rows_for_level(level) if strict else 1):
-            quantile = conformal_quantile(radii[certify], level, _instances(certify))
+            quantile = conformal_quantile(radii[certify], level, _effective(certify, roles))
             calibration = calibration.model_copy(update={"ellipse_quantile": quantile})
     return Calibrated(calibration, record(tuned))
 
 
-def conformal_quantile(scores: Floats, level: float, instances: int | None = None) -> float:
-    """An instance's joints or pixels are not independent, so the margin follows `instances`."""
-    margin = len(scores) / (instances or len(scores) or 1)
-    rank = min(math.ceil((len(scores) + margin) * level - 1e-9), len(scores))
-    return float(np.partition(scores, rank - 1)[rank - 1]) if rank else 0.0
+def fit_drift_rate(targets: Sequence[Target], outputs: Outputs, truth: Floats) -> float:
+    """How fast the variance grew with the time since a backtest's last date, for each second.
+
+    A backtest holds few independent periods, so the answer stays near doubling over its length.
+    """
+    if outputs.horizon is None or not outputs.horizon.any():
+        return 0.0
+    errors, variances = residuals(targets, outputs, truth), _variances(outputs).sum(axis=0)
+    known, ages = ~np.isnan(errors), outputs.horizon[:, None] / outputs.horizon.max()
+
+    def cost(free: Floats) -> float:
+        grown = variances * np.exp(free[0]) * (1 + np.exp(free[1]) * ages)
+        return float(DRIFT_PERIODS * student_nll(errors, grown, 5)[known].mean() + free[1] ** 2 / 2)
+
+    return float(np.exp(optimize.minimize(cost, [0.0, 0.0]).x[1]) / outputs.horizon.max())
+
+
+def _variances(outputs: Outputs) -> Floats:
+    """[aleatoric and epistemic, rows, any sites, targets], before calibration."""
+    parts = [outputs.deviation(v, np.ones(1)) for v in (outputs.aleatoric, outputs.epistemic)]
+    return np.stack([np.zeros(outputs.location.shape) if p is None else p**2 for p in parts])
+
+
+def _new_groups(outputs: Outputs, roles: Codes, level: float) -> Flags:
+    """The rows of new groups, if there are enough of them and of the others to tell apart."""
+    new = np.zeros(len(outputs), bool) if outputs.new_group is None else outputs.new_group
+    fewest = min(new.sum(), np.sum(~new & (roles >= CERTIFY)))
+    return new & (fewest >= rows_for_level(level))
+
+
+def _new_group_scales(
+    targets: Sequence[Target],
+    calibration: Calibration,
+    outputs: Outputs,
+    residual: Floats,
+    roles: Codes,
+    new: Flags,
+) -> list[float]:
+    distribution = Postprocessor(targets, calibration).estimate(outputs).distribution
+    ends = distribution.offsets(distribution.curve.scores(interval_levels(calibration.level)))
+    needed = np.abs(residual / np.where(residual < 0, *ends))
+    # What a large level's renaming needs is not taken back.
+    least = 1.0 if np.any(np.asarray(outputs.widening)[new] > 1) else 0.1
+    return [
+        max(least, conformal_quantile(of_target[rows], calibration.level, _effective(rows, roles)))
+        for of_target in needed.T
+        for rows in [new & np.isfinite(of_target)]
+    ]
+
+
+def _effective(flags: Flags, roles: Codes) -> float:
+    """Rows of groups count for more than the groups, and for less than independent rows."""
+    return math.sqrt(_instances(flags) * max(1, _instances(flags & (roles == TRIAL))))
 
 
 def total_covariance(outputs: Outputs, calibration: Calibration) -> Floats | None:
@@ -123,6 +221,8 @@ def ellipse_radii(outputs: Outputs, residual: Floats, calibration: Calibration) 
     total = total_covariance(outputs, calibration)
     if total is None:
         return None
+    if (stretch := outputs.stretch(calibration)) is not None:
+        residual = residual / stretch
     solved = np.linalg.solve(total, residual[..., None])[..., 0]
     return np.asarray(np.sqrt((solved * residual).sum(axis=-1)))
 
@@ -146,14 +246,16 @@ def fit_spread(
     errors, variances = errors[::step], variances[:, ::step]
 
     def spread(free: Floats) -> Spread:
-        scales = np.exp(free[1:]) if balance is None else np.exp(free[1]) * np.array(balance[:2])
-        return Spread(float(scales[0]), float(scales[1]), least_dof + math.exp(free[0]))
+        ratio = math.exp(free[2]) if balance is None else balance[1] / balance[0]
+        return Spread(math.exp(free[1]), math.exp(free[1]) * ratio, least_dof + math.exp(free[0]))
 
     def cost(free: Floats) -> float:
         fitted = spread(free)
         nll = student_nll(errors, np.square(fitted[:2]) @ variances, fitted.dof).sum()
-        priors = np.array([DOF_PRIOR, ALEATORIC_PRIOR, EPISTEMIC_PRIOR])[: len(free)]
-        return float(nll + np.square((free - start) / priors).sum() / 2) / (len(errors) + 1)
+        # A few rows move the network's own scales little, unless they show them to be far off.
+        scales = np.log1p(np.square(free[1:] / [SCALE_PRIOR, BALANCE_PRIOR][: len(free) - 1]))
+        tail = np.square((free[0] - start[0]) / DOF_PRIOR) / 2
+        return float(nll + scales.sum() + tail) / (len(errors) + 1)
 
     start = np.array([1.5, 0, 0] if balance is None else [1.5, 0])
     bounds = [(-5.0, 7.0)] + [(-15.0, 15.0)] * (len(start) - 1)

@@ -1,13 +1,13 @@
 """Sets the defer policy from held-out rows: by budget, by certificate, or as given."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from demur.arrays import Codes, Floats
-from demur.manifest import Policy, Target
+from demur.arrays import Codes, Flags, Floats
+from demur.manifest import Policy, Split, Target
 from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.policy import Decider
 from demur.training.calibration.certificate import Attempt, certify, risk_bound, rows_for_risk
@@ -16,7 +16,11 @@ from demur.training.data.splitting import TRIAL, TUNE
 from demur.training.options import DEFAULT_BUDGET, DEFAULT_RISK, PolicyOptions
 from demur.training.tasks.layout_metrics import miss_chances
 
-MAX_NOVELTY = 0.99
+MAX_NOVELTY, FEWEST_FOR_A_BUDGET = 0.99, 10
+STALE = (
+    "cannot certify: the corrections show that the target has moved since the held-out rows; "
+    "calibrate on a random sample of recent cases, such as `reviews export --audits`"
+)
 
 
 class Outcome(NamedTuple):
@@ -32,7 +36,7 @@ def fit_policy(
     roles: Codes,
     calibrated: Calibrated,
     options: PolicyOptions,
-    backtest: bool = False,
+    split: Split | None = None,
 ) -> Outcome:
     names = [target.name for target in targets]
     tolerance = options.tolerances(names, outputs.layout)
@@ -55,12 +59,31 @@ def fit_policy(
     scores = np.where(estimate.novelty > MAX_NOVELTY, np.inf, by_target.max(axis=1))
     excess = decider.excess(estimate.prediction, truth, outputs.layout, outputs.windows)
     tune, trials = roles == TUNE, (roles == TRIAL) & ~np.isnan(excess)
-    chances = miss_chances(outputs.layout, by_target[tune], excess[tune], dof)
-    attempt = certify(scores[tune], chances, scores[trials], excess[trials] > 1, risk)
-    status = "uncertified" if not attempt.certified else "backtest" if backtest else "certified"
-    policy = policy.model_copy(update={"threshold": attempt.threshold, "status": status})
-    tried = excess[trials & (scores <= attempt.threshold)]
-    return Outcome(policy, None if attempt.certified else _refusal(policy, risk, attempt, tried))
+
+    def attempt(case: Flags, guides: Flags) -> Attempt:
+        chances = miss_chances(outputs.layout, by_target[guides], excess[guides], dof)
+        return certify(
+            scores[guides], chances, scores[trials & case], excess[trials & case] > 1, risk
+        )
+
+    new = np.zeros(len(roles), bool) if outputs.new_group is None else outputs.new_group
+    known = attempt(~new, tune & ~new)
+    changes: dict[str, Any] = {"threshold": known.threshold}
+    passed = known.certified
+    if outputs.new_group is not None:
+        # Each case is certified by itself, and one that fails is always deferred. The scores of
+        # new groups guide their own test, which takes no label.
+        others = attempt(new, new)
+        passed |= others.certified
+        changes["new_group_threshold"] = others.threshold * others.certified
+        changes["threshold"] *= known.certified or not passed
+    stale = split is not None and split.stale and not split.backtest
+    status = "backtest" if split is not None and split.backtest else "certified"
+    changes["status"] = status if passed and not stale else "uncertified"
+    policy, tried = policy.model_copy(update=changes), trials & ~new & (scores <= known.threshold)
+    return Outcome(
+        policy, STALE if stale else None if passed else _refusal(policy, risk, known, excess[tried])
+    )
 
 
 def _by_budget(
@@ -70,11 +93,24 @@ def _by_budget(
     estimate = Postprocessor(targets, calibrated.final).estimate(outputs)
     policy = Policy(kind="budget", max_novelty=max_novelty, review_budget=budget)
     scores, novel = Decider(policy).scores(estimate).max(axis=1), estimate.novelty > max_novelty
-    ordinary = np.sort(scores if novel.all() else scores[~novel])[::-1]
-    # A new row passes the k-th largest of n scores with chance k / (n + 1), for either reason.
-    above = round(budget * (len(scores) + 1)) - int(novel.sum()) - 2
-    threshold = float(ordinary[np.clip(above, 0, len(ordinary) - 1)]) * TIE_MARGIN
-    return policy.model_copy(update={"threshold": threshold})
+
+    def threshold(case: Flags) -> float:
+        case = case if case.sum() >= FEWEST_FOR_A_BUDGET else np.ones_like(case)
+        ordinary = np.sort(scores[case if novel[case].all() else case & ~novel])[::-1]
+        # A new row passes the k-th largest of n scores with chance k / (n + 1), for either reason.
+        spent = int(novel[case].sum())
+        if outputs.horizon is not None:
+            # The model knows the periods that were novel to its backtests.
+            spent = min(spent, round(budget * case.sum() / 2))
+        above = round(budget * (case.sum() + 1)) - spent - 2
+        return float(ordinary[np.clip(above, 0, len(ordinary) - 1)]) * TIE_MARGIN
+
+    new = outputs.new_group
+    thresholds = {
+        "threshold": threshold(np.ones(len(scores), bool) if new is None else ~new),
+        "new_group_threshold": None if new is None else threshold(new),
+    }
+    return policy.model_copy(update=thresholds)
 
 
 def _refusal(policy: Policy, risk: float, attempt: Attempt, excess: Floats) -> str:

@@ -11,15 +11,17 @@ from demur.training.data.column_types import FEWEST_OF_A_LEVEL
 
 # In standard deviations: where a column without a long tail starts to be compressed.
 KNEE = 4.0
+MOST_GROUP_INPUTS = 128
 SKEWED, EVEN = 1.0, 0.5
 STRAY_SHARE, MARGINS = 0.005, (0.1, 0.5)
 
 
 def describe_all(drafts: list[Column], values: Floats, fit: Flags, ranks: Floats) -> list[Column]:
+    """`ranks` are the targets as normal scores, and NaN for a row that may not teach a level."""
     # With exponential tails, a new row passes some column's range by this share of that range
     # with a chance of about STRAY_SHARE. Few rows in many columns need the widest margin.
     rows = int(fit.sum())
-    margin = np.clip(np.log(2 * len(drafts) / rows / STRAY_SHARE) / np.log(rows), *MARGINS)
+    margin = np.clip(np.log(2 * max(len(drafts), 1) / rows / STRAY_SHARE) / np.log(rows), *MARGINS)
     return [_describe(c, values[:, at], fit, ranks, margin) for at, c in enumerate(drafts)]
 
 
@@ -49,12 +51,6 @@ def trimmed(values: Floats) -> Floats:
     return values.clip(low, high) if low < high else values
 
 
-def normal_ranks(targets: Floats, fit: Flags) -> Floats:
-    """The fitted rows' targets as normal scores, and NaN elsewhere."""
-    ranks = stats.rankdata(np.where(fit[:, None], targets, np.nan), axis=0, nan_policy="omit")
-    return np.asarray(stats.norm.ppf(ranks / (np.isfinite(ranks).sum(axis=0) + 1)))
-
-
 def encode_out_of_fold(
     inputs: Singles, encoder: Encoder, values: Floats, target_ranks: Floats, fold: Indices
 ) -> None:
@@ -64,7 +60,9 @@ def encode_out_of_fold(
             stop, count = encoder.spans[at].stop, len(column.levels)
             for part in np.unique(fold):
                 inside = fold == part
-                effects = _effects(values[~inside, at], target_ranks[~inside], count)
+                effects = _effects(
+                    values[~inside, at], target_ranks[~inside], count, column.grouping
+                )
                 rows = inside & (values[:, at] < count)
                 inputs[rows, stop - effects.shape[1] : stop] = effects[values[rows, at].astype(int)]
 
@@ -98,11 +96,17 @@ def _category(
     known = ~np.isnan(values)
     counts = np.bincount(values[fit & known].astype(int), minlength=len(draft.levels) + 1)
     kept = np.argsort(-counts[:-1], kind="stable")
-    kept = kept[counts[kept] >= FEWEST_OF_A_LEVEL]
+    if draft.grouping:
+        # Groups that were held out are known to the finished model, by their effects.
+        taught = known & ~np.isnan(target_ranks).all(axis=1)
+        kept = kept[np.bincount(values[taught].astype(int), minlength=len(counts))[kept] > 0]
+        large = int(np.sum(counts[kept] >= 0.7 * draft.ROWS_FOR_AN_INPUT))
+    else:
+        kept, large = kept[counts[kept] >= FEWEST_OF_A_LEVEL], draft.MOST_INPUTS
     position = np.full(len(counts), len(kept))
     position[kept] = np.arange(len(kept))
     values[known] = position[values[known].astype(int)]
-    many = len(kept) > draft.MOST_INPUTS
+    many = draft.grouping or len(kept) > draft.MOST_INPUTS
     return CategoryColumn(
         name=draft.name,
         missing=draft.missing,
@@ -110,13 +114,20 @@ def _category(
         boolean=draft.boolean,
         optional=optional,
         levels=tuple(draft.levels[at] for at in kept),
-        pooled=bool(counts.sum() - counts[kept].sum() >= FEWEST_OF_A_LEVEL),
-        effects=_effects(values, target_ranks, len(kept)).round(4).tolist() if many else (),
+        grouping=draft.grouping,
+        most_inputs=min(large, MOST_GROUP_INPUTS),
+        pooled=draft.grouping or bool(counts.sum() - counts[kept].sum() >= FEWEST_OF_A_LEVEL),
+        effects=_effects(values, target_ranks, len(kept), draft.grouping).round(4).tolist()
+        if many
+        else (),
     )
 
 
-def _effects(positions: Floats, target_ranks: Floats, levels: int) -> Floats:
-    """Each level's mean of each target, shrunk as far as the spread within levels calls for."""
+def _effects(positions: Floats, target_ranks: Floats, levels: int, weighed: bool) -> Floats:
+    """Each level's mean of each target, shrunk as far as the spread within levels calls for.
+
+    If they are `weighed`, a last column says how little shrinking they needed.
+    """
     effects = []
     for ranks in target_ranks.T:
         rows = (positions < levels) & ~np.isnan(ranks)
@@ -124,8 +135,9 @@ def _effects(positions: Floats, target_ranks: Floats, levels: int) -> Floats:
         counts, sums = np.bincount(level, None, levels), np.bincount(level, ranks, levels)
         scatter = np.square(ranks - (sums / np.maximum(counts, 1))[level]).sum()
         within = max(scatter / max(len(ranks) - np.count_nonzero(counts), 1), 1e-3)
-        effects.append(sums / (counts + within / max(1 - within, 0.01)))
-    return np.column_stack(effects)
+        shrunk = 1 / (counts + within / max(1 - within, 0.01))
+        effects.append(sums * shrunk)
+    return np.column_stack(effects + [counts * shrunk] * weighed)
 
 
 def _cycles(seconds: Floats) -> list[str]:

@@ -181,6 +181,10 @@ def with_levels(
     return column.model_copy(update={"levels": tuple(spelling[key] for key in common)})
 
 
+def is_named_like_an_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name))
+
+
 def why_useless(column: Column, values: Floats, series: pl.Series, unnamed: bool) -> str | None:
     """Why a column should be left out, if it should. `series` has the cells of these values."""
     present = values[~np.isnan(values)]
@@ -206,6 +210,6 @@ def why_useless(column: Column, values: Floats, series: pl.Series, unnamed: bool
     is_index = (unnamed or _INDEX_NAME.fullmatch(column.name.lower())) and (
         distinct > 0.3 or np.mean(steps == 1) > 0.7
     )
-    named_id = _ID_NAME.fullmatch(column.name) and distinct > 0.95
+    named_id = is_named_like_an_id(column.name) and distinct > 0.95
     is_id = ((counts_rows or is_index) and not are_years) or named_id
     return "it looks like a row id (--numeric keeps it)" if is_id else None

@@ -1,18 +1,22 @@
 """Recognises the rows that a model has already seen, from hashes alone."""
 
 import hashlib
+import io
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-from demur.arrays import Codes, Floats
+from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError
 from demur.inputs.columns import Rows
 from demur.inputs.encoding import Encoder
+from demur.io.tables.cells import date_text
 from demur.manifest import Split, Training
+from demur.outputs.postprocess import Outputs
 from demur.outputs.units import Units
-from demur.training.data.splitting import FIT, Groups, Partition
+from demur.training.data.partition import Dependence
+from demur.training.data.splitting import SKIP, Partition
 
 SAMPLED_HASHES = 4_096
 # In standard deviations. Coarse enough that a row keeps its hash through float32 or rounding.
@@ -39,32 +43,59 @@ def table_hashes(
 class Fingerprint:
     """Of a set of rows, whatever their order."""
 
-    def __init__(self, mixed: NDArray[np.uint64]) -> None:
-        self._order = np.argsort(mixed, kind="stable")
+    def __init__(self, mixed: NDArray[np.uint64], corrections: Flags | None = None) -> None:
+        """The digest leaves out `corrections`, so that the table is known without them."""
+        order = np.argsort(mixed, kind="stable")
+        self._order = order if corrections is None else order[~corrections[order]]
         self.digest = hashlib.sha256(mixed[self._order].tobytes()).hexdigest()[:32]
         self.hashes: Hashes = (mixed >> 32).astype(np.uint32)
 
-    def record(self, partition: Partition, groups: Groups | None) -> Split:
+    def record(self, partition: Partition, dependence: Dependence, by: str | None) -> Split:
+        groups, period = dependence.groups, None
+        if groups is not None and groups.levels is None:
+            dates = groups.of(partition.held_out).keys
+            period = date_text(dates.min()), date_text(dates.max())
         return Split(
             digest=self.digest,
             roles=Split.pack(partition.roles[self._order]),
             folds=Split.pack(partition.folds[self._order]),
-            by=(groups.name or None) if groups else None,
-            backtest=groups is not None and groups.levels is None,
+            hidden=Split.pack(partition.hidden[self._order]) if partition.hidden.any() else None,
+            by=by,
+            found=dependence.words,
+            backtest=period is not None,
+            period=period,
+            stale=dependence.stale,
         )
 
     def partition(self, split: Split | None) -> Partition | None:
         """How this table was split, if it is the one."""
         if split is None or split.digest != self.digest:
             return None
-        place = np.argsort(self._order)
-        return Partition(Split.unpack(split.roles)[place], Split.unpack(split.folds)[place])
+        partition = Partition.all(np.full(len(self.hashes), SKIP))
+        for array, packed in zip(
+            partition[:3], (split.roles, split.folds, split.hidden), strict=True
+        ):
+            array[self._order] = 0 if packed is None else Split.unpack(packed)
+        return partition
 
-    def sample_fitted(self, roles: Codes) -> tuple[str, float]:
-        """The smallest hashes of the fitted rows, and the share of other rows that repeat one."""
-        fitted = np.unique(self.hashes[roles == FIT])
-        repeats = float(np.isin(self.hashes[roles != FIT], fitted).mean())
-        return Split.pack(fitted[:SAMPLED_HASHES]), repeats
+    def pack_outputs(self, outputs: Outputs, partition: Partition) -> str:
+        """The backtests' outputs for the held-out rows. The networks that gave them are gone."""
+        np.savez(file := io.BytesIO(), **outputs.take(self._held_order(partition)).arrays())
+        return Split.pack(np.frombuffer(file.getvalue(), np.uint8))
+
+    def unpack_outputs(self, packed: str, partition: Partition) -> Outputs:
+        with np.load(io.BytesIO(Split.unpack(packed).tobytes())) as arrays:
+            return Outputs(**arrays).take(np.argsort(self._held_order(partition)))
+
+    def _held_order(self, partition: Partition) -> Indices:
+        held = partition.held_out
+        return np.asarray((np.cumsum(held) - 1)[self._order[held[self._order]]])
+
+    def sample_fitted(self, fitted_rows: Flags, held_out: Flags) -> tuple[str, float]:
+        """The smallest hashes of the fitted rows, and the share of new rows that repeat one."""
+        fitted = np.unique(self.hashes[fitted_rows])
+        repeats = np.isin(self.hashes[held_out], self.hashes[fitted_rows & ~held_out]).mean()
+        return Split.pack(fitted[:SAMPLED_HASHES]), float(repeats)
 
     def refuse_fitted_rows(self, training: Training, label: str) -> None:
         sample = Split.unpack(training.fitted_hashes).view(np.uint32)

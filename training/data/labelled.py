@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
-from demur.inputs.columns import CategoryColumn, Column, NumberColumn
+from demur.inputs.columns import CategoryColumn, Column, NumberColumn, match_names
 from demur.io.tables.cells import fold
 from demur.manifest import Target
 from demur.text.progress import say_some
@@ -34,6 +34,10 @@ class Labelled:
     grouped_by: Callable[[str, str], Groups]
     """From a column's name, and the option that gave it."""
     fit_only: Flags
+    cells: pl.DataFrame = field(default_factory=pl.DataFrame)
+    """As they were given, without the targets or any corrections' files. Some may name groups."""
+    numeric: Sequence[str] = ()
+    """Inputs that were asked for as numbers."""
 
 
 def read_for_training(
@@ -100,6 +104,8 @@ def read_for_training(
         np.concatenate([own.batch.numbers[kept] for own, kept in pairs]),
         functools.partial(loaded.groups, keep),
         np.concatenate([own.fit_only[kept] for own, kept in pairs]),
+        frame.drop(*targets, *loaded.marks).filter(keep),
+        [name.strip() for name in numeric],
     )
 
 
@@ -165,6 +171,9 @@ def read_for_model(
         loaded.batch.numbers[keep],
         functools.partial(loaded.groups, keep),
         loaded.fit_only[keep],
+        loaded.batch.frame.drop(match_names([t.name for t in targets], loaded.table.names)).filter(
+            keep
+        ),
     )
 
 
@@ -179,7 +188,7 @@ def column_roles(
         for option in ("target", "ignore", "categorical", "numeric", "date")
     }
     roles["ignore"] += loaded.marks
-    roles["split-by"] = column_types.find_columns(asked.split_by, table.names, "--split-by")
+    roles["split-by"] = column_types.find_columns(asked.split_column, table.names, "--split-by")
     if len(roles["split-by"]) > 1:
         raise DemurError("--split-by takes one column")
     if not roles["target"]:

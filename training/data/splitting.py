@@ -8,7 +8,7 @@ import numpy as np
 from demur.arrays import Codes, Flags, Floats, Indices
 from demur.errors import DemurError, quoted
 
-FIT, TUNE, CERTIFY, TRIAL = range(4)
+FIT, TUNE, CERTIFY, TRIAL, SKIP = range(5)
 """A TRIAL is a certify row that also counts towards a certificate: one for each group."""
 
 FEWEST_TUNE, FEWEST_FIT, FEWEST_DATES = 5, 15, 10
@@ -23,6 +23,8 @@ class Groups(NamedTuple):
     """What each key stands for, or None where the keys are dates."""
     few: bool = False
     """Even a handful of groups will do, as with the actors of a motion-capture set."""
+    extra_share: float = 0.05
+    """Of the rows, also held out, since rows of one group tell less than independent ones."""
 
     def of(self, rows: Flags) -> "Groups":
         """Corrections come last, and may have no keys."""
@@ -33,6 +35,20 @@ class Partition(NamedTuple):
     roles: Codes
     folds: Codes
     """For cross-fitting the certify rows. A group is all in one fold."""
+    hidden: Flags
+    """Held-out rows that stand for a new group, so they are read without its name."""
+    backtests: list[tuple[Flags, Flags]]
+    """The rows that each one fits, and those that it answers. The model fits them all."""
+
+    @classmethod
+    def all(cls, roles: np.ndarray) -> "Partition":
+        return cls(
+            roles.astype(np.uint8), np.zeros(len(roles), np.uint8), np.zeros(len(roles), bool), []
+        )
+
+    @property
+    def held_out(self) -> Flags:
+        return np.asarray((self.roles != FIT) & (self.roles != SKIP))
 
 
 def rows_for_level(level: float) -> int:
@@ -43,7 +59,8 @@ def rows_for_level(level: float) -> int:
 def split_for_training(
     rows: int, level: float, certifying: bool, groups: Groups | None, rng: np.random.Generator
 ) -> Partition:
-    certify = min(round(0.1 * (1 + certifying) * rows), MOST_CERTIFY * (1 + certifying))
+    share = 0.2 if certifying else 0.1 + (groups.extra_share if groups else 0)
+    certify = min(round(share * rows), MOST_CERTIFY * (1 + certifying))
     fewest_fit = max(FEWEST_FIT, rows_for_level(level) + 1)
     return _split(rows, min(round(0.05 * rows), MOST_TUNE), certify, fewest_fit, level, groups, rng)
 
@@ -72,7 +89,7 @@ def _split(
     count = int(unit.max()) + 1
     fewest = rows_for_level(level) + 1, FEWEST_TUNE, fewest_fit
     by_date = groups is not None and groups.levels is None
-    _require(rows, sum(fewest), "rows with a target", level)
+    require_rows(rows, level, fewest_fit)
     few = groups is not None and groups.few and count < sum(fewest)
     if groups is not None:
         needed = FEWEST_DATES if by_date else 3 + min(2, fewest_fit) if few else sum(fewest)
@@ -95,7 +112,8 @@ def _split(
     if not by_date:
         trials = trials[np.unique(unit[trials], return_index=True)[1]]
     roles[trials] = TRIAL
-    return Partition(roles, (place % CROSS_FIT_FOLDS * (roles >= CERTIFY)).astype(np.uint8))
+    folds = (place % CROSS_FIT_FOLDS * (roles >= CERTIFY)).astype(np.uint8)
+    return Partition.all(roles)._replace(folds=folds)
 
 
 def _small_ones_first(sizes: Indices, order: Indices, wanted: int) -> Indices:
@@ -116,6 +134,12 @@ def folds(unit: Indices, count: int, rng: np.random.Generator) -> Indices:
     """Deals the rows' units out into `count` folds."""
     distinct, position = np.unique(unit, return_inverse=True)
     return rng.permutation(len(distinct))[position] % count
+
+
+def require_rows(rows: int, level: float, fewest_fit: int) -> None:
+    _require(
+        rows, rows_for_level(level) + 1 + FEWEST_TUNE + fewest_fit, "rows with a target", level
+    )
 
 
 def _require(count: int, needed: int, what: str, level: float) -> None:

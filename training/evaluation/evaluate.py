@@ -65,15 +65,21 @@ def _compare_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
     """Lines whose `row` is a position in the table, and which of its rows they are."""
     manifest = model.manifest
     fingerprint = Fingerprint(table.row_hashes)
-    if (partition := fingerprint.partition(model.calibration.split)) is not None:
-        held, rows = held_out_rows(model.graph, table, partition)
-        compared, basis = cross_fit(manifest, held), "held_out"
+    splits = model.calibration.split, manifest.training.split
+    for split in splits:
+        if split is not None and (partition := fingerprint.partition(split)) is not None:
+            held, rows = held_out_rows(model.graph, table, partition, split)
+            basis = "backtest" if split.backtest else "held_out"
+            if split is splits[0]:
+                compared = cross_fit(manifest, held)
+            else:
+                compared = compare(
+                    manifest, model.calibration, model.policy, held.outputs, held.truth
+                )
+            break
     else:
-        if (partition := fingerprint.partition(manifest.training.split)) is not None:
-            rows, basis = np.flatnonzero(partition.roles != splitting.FIT), "held_out"
-        else:
-            fingerprint.refuse_fitted_rows(manifest.training, table.label)
-            rows, basis = np.arange(len(table)), "new"
+        fingerprint.refuse_fitted_rows(manifest.training, table.label)
+        rows, basis = np.arange(len(table)), "new"
         outputs, truth = outputs_and_truth(model.graph, table, rows)
         compared = compare(manifest, model.calibration, model.policy, outputs, truth)
     return compared.with_columns(row=pl.Series(rows[compared["row"].to_numpy()])), basis

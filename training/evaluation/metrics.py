@@ -62,10 +62,36 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
         "rmse_of_constant": rms(truth - truth.mean()) if len(truth) else None,
         "mae_of_constant": mean(np.abs(truth - np.median(truth))) if len(truth) else None,
     }
+    if "mean" in lines.columns:
+        sizes = np.maximum(np.abs(truth), np.abs(lines["prediction"].to_numpy()))
+        relative = errors / np.where(sizes > 0, sizes, 1)
+        figures |= {
+            "rmse_of_mean": rms(lines["mean"].to_numpy() - truth),
+            "relative_error_accepted": mean(relative[accepted]),
+            "relative_error_deferred": mean(relative[~accepted]),
+            "share_at_median": mean(truth == np.median(truth)) if len(truth) else None,
+        }
     for name in SPREADS:
         spread = lines[name].to_numpy() if name in lines.columns else errors[:0]
         figures[f"spearman_{name}"] = spearman(spread, errors)
     return figures
+
+
+def known_and_new(compared: pl.DataFrame, level: float) -> dict[str, dict[str, Any]] | None:
+    """For a model that calibrates known and new groups apart: the promise for each."""
+    if "new_group" not in compared.columns:
+        return None
+    cases = {"known": compared.filter(~pl.col("new_group")), "new": compared.filter("new_group")}
+    return {
+        name: {key: overall(lines)[key] for key in ("rows", "deferred")}
+        | {
+            "coverage_accepted": target_scores(pl.concat(by_target(lines).values()), level)[
+                "coverage_accepted"
+            ]
+        }
+        for name, lines in cases.items()
+        if len(lines)
+    }
 
 
 def spearman(spread: Floats, errors: Floats) -> float | None:

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from scipy import special, stats
+from scipy import special
 
 from demur.arrays import Codes, Floats
 from demur.manifest import Calibration, Manifest, Policy
 from demur.outputs.answers import Answerer
+from demur.outputs.distribution import Curve, Distribution, expit
 from demur.outputs.postprocess import Outputs
 from demur.training.calibration.conformal import (
     ellipse_radii,
@@ -17,11 +18,13 @@ from demur.training.calibration.conformal import (
     student_nll,
     total_covariance,
 )
+from demur.training.calibration.curve import curve_levels, student_curve
 from demur.training.calibration.thresholds import fit_policy
 from demur.training.data import splitting
 from demur.training.options import PolicyOptions
 
 CRPS_LEVELS = (np.arange(100) + 0.5) / 100
+STEP = 1e-4
 
 
 @dataclass
@@ -39,35 +42,46 @@ def compare(
     answerer = Answerer(manifest.targets, calibration, policy)
     estimate, codes, _, _ = answerer.decide(outputs)
     units, decider, windows = answerer.postprocessor.units, answerer.decider, outputs.windows
-    dof, spread, ones = np.array(calibration.dof), estimate.standard_uncertainty, np.ones(1)
-    width = spread * np.sqrt((dof - 2) / dof)
+    dof, ones, distribution = np.array(calibration.dof), np.ones(1), estimate.distribution
+    if len(calibration.curve_levels) == 2:
+        # Format 1 calibrated one interval, and left the rest to a t.
+        levels = curve_levels(calibration.level)
+        curves = {"curve_levels": levels, "curve": [student_curve(levels, each) for each in dof]}
+        distribution.curve = Curve(calibration.model_copy(update=curves))
     residual = residuals(manifest.targets, outputs, truth)
+    scores = distribution.scores(residual + outputs.location)
     exact = units.standardise(truth, windows) - outputs.location
     jacobian = np.log(units.slope(truth, windows))
     raw = [outputs.deviation(part, ones) for part in (outputs.aleatoric, outputs.epistemic)]
     raw_spread = np.sqrt(sum(part**2 for part in raw if part is not None))
+    if distribution.ladder is None:
+        nll = student_nll(exact, distribution.spread**2, dof) + jacobian
+        raw_level = special.erf(np.abs(residual) / raw_spread / np.sqrt(2))
+    else:
+        nll, raw_level = _ladder_nll(distribution, truth, jacobian), np.abs(2 * expit(scores) - 1)
 
     crps = np.zeros_like(truth)
-    for level in CRPS_LEVELS:
-        gap = truth - units.restore(outputs.location + stats.t.ppf(level, dof) * width, windows)
+    for level, score in zip(CRPS_LEVELS, distribution.curve.scores(CRPS_LEVELS), strict=True):
+        gap = truth - distribution.at(score[None])[0]
         crps += 2 * gap * (level - (gap < 0)) / len(CRPS_LEVELS)
 
     by_target = {
         "truth": truth,
         "prediction": estimate.prediction,
+        "mean": estimate.mean,
         "lower": estimate.lower,
         "upper": estimate.upper,
         "aleatoric": estimate.aleatoric,
         "epistemic": estimate.epistemic,
         "uncertainty": estimate.uncertainty,
-        "nll": student_nll(exact, spread**2, dof) + jacobian,
+        "nll": nll,
         "crps": crps,
         "residual": residual,
         "raw_aleatoric": raw[0],
         "raw_epistemic": raw[1],
         # The smallest central interval that holds the truth, before and after calibration.
-        "raw_level": special.erf(np.abs(residual) / raw_spread / np.sqrt(2)),
-        "level": 1 - 2 * stats.t.sf(np.abs(residual) / width, dof),
+        "raw_level": raw_level,
+        "level": np.abs(2 * distribution.curve.levels(scores) - 1),
     }
     by_row = {
         "row": np.arange(len(truth)),
@@ -75,6 +89,8 @@ def compare(
         "novelty": estimate.novelty,
         "score": decider.scores(estimate).max(axis=1),
     }
+    if outputs.new_group is not None:
+        by_row["new_group"] = outputs.new_group
     if policy.tolerance:
         excess = decider.excess(estimate.prediction, truth, outputs.layout, outputs.windows)
         by_row["missed"] = np.where(np.isnan(excess), np.nan, excess > 1)
@@ -83,6 +99,8 @@ def compare(
     total = total_covariance(outputs, calibration)
     radii = ellipse_radii(outputs, residual, calibration)
     if total is not None and radii is not None:
+        if (stretch := outputs.stretch(calibration)) is not None:
+            total = total * (stretch[..., None] * stretch[..., None, :])
         by_site["joint_nll"] = _joint_nll(exact, total, dof.mean()) + (jacobian + 0 * truth).sum(-1)
         inside = radii <= (calibration.ellipse_quantile or np.nan)
         known = ~np.isnan(radii) & (calibration.ellipse_quantile is not None)
@@ -102,17 +120,34 @@ def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
     options = PolicyOptions().or_those_of(manifest)
     certify = np.flatnonzero(held_out.roles >= splitting.CERTIFY)
     fold = held_out.folds[certify]
-    parts = []
+    parts, rate = [], manifest.calibration.drift_rate if manifest.calibration else 0
     for part in np.unique(fold):
         inside = certify[fold == part]
         others = np.setdiff1d(np.arange(len(held_out.roles)), inside)
         rest = held_out.outputs.take(others), held_out.truth[others], held_out.roles[others]
-        calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, strict=False)
+        calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, False, rate)
         policy, _ = fit_policy(manifest.targets, *rest, calibrated, options)
         outputs, truth = held_out.outputs.take(inside), held_out.truth[inside]
         compared = compare(manifest, calibrated.final, policy, outputs, truth)
         parts.append(compared.with_columns(row=pl.Series(inside[compared["row"].to_numpy()])))
     return pl.concat(parts)
+
+
+def _ladder_nll(distribution: Distribution, truth: Floats, jacobian: Floats) -> Floats:
+    """Of the ladder as the graph gives it: the chance of a whole number or a pile, or a density."""
+    units = distribution.units
+    low, high = (units.dequantise(truth, place) for place in (0, 1))
+    is_point = high > low
+    low, high = (
+        distribution.scores(end + ~is_point * step) for end, step in ((low, -STEP), (high, STEP))
+    )
+    low, high = (
+        np.where(truth <= units.floor, -np.inf, low),
+        np.where(truth >= units.cap, np.inf, high),
+    )
+    # The logarithm of expit(high) - expit(low), which keeps its digits far out in a tail.
+    log_chance = special.log_expit(high) + special.log_expit(-low) + np.log(-np.expm1(low - high))
+    return np.asarray(np.where(is_point, 0, jacobian + np.log(2 * STEP)) - log_chance)
 
 
 def _joint_nll(residual: Floats, total: Floats, dof: float) -> Floats:

@@ -31,7 +31,9 @@ def write_report(
         "report.html",
         figures=figures,
         method=summary.method_line(model.manifest),
-        policy=summary.policy_line(model.manifest),
+        policy=" ".join(
+            [*summary.split_lines(model.manifest), summary.policy_line(model.manifest)]
+        ),
         overall=text.overall_lines(figures),
         few_rows=figures["rows"] < FEW_ROWS,
         targets=[_target(name, lines, table, figures) for name, lines in by_target if len(lines)],
@@ -51,7 +53,7 @@ def _target(name: str, lines: pl.DataFrame, table: Task, figures: dict[str, Any]
     return {
         "name": name,
         "scores": scores,
-        "warning": None if summary.beats_a_constant(scores) else summary.NO_BETTER_WORDS,
+        "warning": summary.caution(scores),
         "nearest": shares.index(min(shares)),
         "cut_off_plot": plots.cut_off(scores["cut_off"], figures["deferred"]),
         "calibration_plot": plots.calibration(lines),

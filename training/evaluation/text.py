@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from demur.text.numbers import number
-from demur.text.summary import NO_BETTER_WORDS, aligned, beats_a_constant, joints_line, percent
+from demur.text.summary import aligned, caution, joints_line, percent
 
 Figures = dict[str, Any]
 Row = list[str]
@@ -35,6 +35,7 @@ SPEARMANS = {
 BASIS = {
     "new": "rows that the model had not seen",
     "held_out": "held-out rows of this data, each scored with a calibration made without it",
+    "backtest": "rows of a backtest, each answered by a fit to earlier dates",
 }
 
 
@@ -42,6 +43,7 @@ def of_target(figures: Figures, target: str) -> Figures:
     """The figures with each per-target one reduced to this target's."""
     several = isinstance(figures["rmse"], dict)
     names = (*LABELS, "mae_of_constant", "mae_accepted", "mae_deferred", "cut_off")
+    names += ("rmse_of_mean", "share_at_median")
     return figures | {name: figures[name][target] for name in names if several and name in figures}
 
 
@@ -121,8 +123,8 @@ def figures_text(figures: Figures) -> str:
             [percent(p["deferred"]), number(p["rmse"]), number(p["mae"])] for p in scores["cut_off"]
         ]
         blocks.append(aligned([["Share deferred", f"RMSE of accepted {target}", "MAE"], *curve]))
-        if not beats_a_constant(scores):
-            blocks.append([f"{target}: {NO_BETTER_WORDS}"])
+        if words := caution(scores):
+            blocks.append([f"{target}: {words}"])
         if "by" in figures:
             blocks.append(aligned(group_table(figures, target)))
     if "ood" in figures:

@@ -1,7 +1,9 @@
 """Fits a network to any task: its batches, its validation, and what is measured afterwards."""
 
+import contextlib
 import itertools
 import math
+import os
 import pkgutil
 from collections.abc import Iterator
 from typing import NamedTuple, cast
@@ -18,6 +20,8 @@ from demur.models.layers import without_masks
 from demur.models.losses import student_nll, whiten
 from demur.models.network import Network
 from demur.models.trunks import Features
+from demur.outputs.distribution import LADDER_LEVELS
+from demur.runtime.environment import cpu_limit
 from demur.runtime.threads import ahead
 from demur.text.progress import Advance
 from demur.training.calibration.conformal import LEAST_DOF_PILED
@@ -31,6 +35,8 @@ from demur.training.tasks.base import Task
 
 FEWEST_FOLDS, LARGEST_FOLD, VALIDATION_FOLDS = 8, 2_500, 4
 VALIDATION_BATCHES = 8
+# The tails overfit long before the loss shows it.
+LOPSIDED_SLACK = 0.15
 # In standard deviations. Caps what one wrong label adds to a measure of error.
 LARGEST_ERROR = 10.0
 
@@ -39,6 +45,7 @@ class Validation(NamedTuple):
     """Tensors are [members, rows x sites, groups, ...], but for `pooled`."""
 
     residuals: Tensor
+    parameters: heads.Parameters
     noise: Tensor | None
     counted: Tensor
     """Which entries have a label that the member did not fit."""
@@ -48,8 +55,13 @@ class Validation(NamedTuple):
 class Driver:
     """Validation rows pick the stopping step, and show the errors that the fitted rows hide."""
 
-    def __init__(self, task: Task, roles: Codes, groups: Indices, options: FitOptions) -> None:
-        """`task` has been prepared, and `groups` keeps rows together in the members' folds."""
+    def __init__(
+        self, task: Task, roles: Codes, groups: Indices, options: FitOptions, share: float = 1
+    ) -> None:
+        """`task` has been prepared, and `groups` keeps rows together in the members' folds.
+
+        The fit takes this `share` of its usual steps.
+        """
         self._task, self._options = task, options
         rng, self.device = np.random.default_rng(options.seed), distributed.device()
         self.rows = rng.permutation(np.flatnonzero(roles == splitting.FIT))
@@ -57,25 +69,26 @@ class Driver:
         self.architecture = built = task.build(self.rows, options)
         self.network = self._assemble()
         self._every = task.layout.stride
-        self._fits = np.tile(roles == splitting.FIT, (1, 1))
+        self.fitted_by = np.tile(roles == splitting.FIT, (1, 1))
         if self._recipe.cross_validated:
             count = max(FEWEST_FOLDS, built.members, len(self.rows) // LARGEST_FOLD)
             fold = splitting.folds(groups[self.rows], count, rng)
-            self._fits = self._fits.repeat(built.members, axis=0)
-            self._fits[:, self.rows] = fold != np.arange(built.members)[:, None]
+            self.fitted_by = self.fitted_by.repeat(built.members, axis=0)
+            self.fitted_by[:, self.rows] = fold != np.arange(built.members)[:, None]
             self.validation_rows = self.rows[fold < built.members][
                 : VALIDATION_FOLDS * LARGEST_FOLD
             ]
             self._checks, self._slack = 25, 0.5 / math.sqrt(len(self.validation_rows))
+            self._slack *= LOPSIDED_SLACK if task.targets[0].lopsided else 1
         else:
             tune = rng.permutation(np.flatnonzero(roles == splitting.TUNE))
             self.validation_rows = tune[: VALIDATION_BATCHES * task.rows_at_once]
             self._checks, self._slack = 10, 0.02
         self._validation = [
-            self._on_device(*task.batch(rows), ~self._fits[:, rows])
+            self._on_device(*task.batch(rows), ~self.fitted_by[:, rows])
             for rows in task.parts(self.validation_rows)
         ]
-        self.batch_size, self.schedule = self._schedule()
+        self.batch_size, self.schedule = self._schedule(share)
         self.precision = half_precision(self.device) if built.trunk.takes_half_precision else None
 
     def fit(
@@ -94,7 +107,7 @@ class Driver:
         def precisions() -> Iterator[tuple[Tensor, Tensor]]:
             """An instance's joints or pixels count as one row in all."""
             for part in task.parts(rows):
-                batch = self._on_device(*task.batch(part), self._fits[:, part])
+                batch = self._on_device(*task.batch(part), self.fitted_by[:, part])
                 features, _, mask = self._features(network, batch)
                 pooled.append(features.pooled.cpu())
                 if network.evidence is not None:
@@ -113,7 +126,8 @@ class Driver:
         unseen, seed = validation.pooled.cpu(), self._options.seed
         network.novelty = task.novelty(network.trunk, torch.cat(pooled), unseen, seed)
         network.trunk.half_precision = None
-        return network.cpu()
+        task.complete(network.cpu(), self.rows)
+        return network
 
     @torch.no_grad()
     def validate(self, network: Network) -> Validation:
@@ -126,14 +140,19 @@ class Driver:
         residuals = torch.cat(targets, 1) - parameters["gamma"]
         return Validation(
             residuals,
+            parameters,
             network.head.spreads(parameters).aleatoric,
             torch.cat(masks, 1).expand_as(residuals),
             torch.cat([part.pooled for part in features]),
         )
 
     def _error(self, network: Network) -> float:
-        residuals, noise, counted, _ = self.validate(network)
+        residuals, parameters, noise, counted, _ = self.validate(network)
         errors, count = residuals.abs().clamp(max=LARGEST_ERROR), counted.sum().clamp(min=1)
+        if self._task.targets[0].lopsided:
+            # The median alone, which may be 0 for every row, says little about the fit.
+            clamped = residuals.clamp(-LARGEST_ERROR, LARGEST_ERROR)
+            return float(network.head.loss(parameters, clamped, counted).sum() / count)
         if noise is None or not network.trunk.fixed_predictions:
             return float((errors * counted).sum() / count)
         # Only the likelihood can tell the steps apart. Its exponential is positive, as errors are.
@@ -146,11 +165,15 @@ class Driver:
         piled = torch.tensor([target.piled for target in self._task.targets])
         groups, dims = (1, len(piled)) if options.multivariate else (len(piled), 1)
         method, shape = method_named(options.method), heads.Shape(members, width, groups, dims)
-        head = pkgutil.resolve_name(method.head)(shape, **method.head_options(options))
-        head.limit_tails(LEAST_DOF_PILED * piled)
+        if self._task.targets[0].lopsided:
+            head = pkgutil.resolve_name(str(method.quantile_head))(shape, LADDER_LEVELS)
+            head.start_at(torch.from_numpy(self._task.batch(self.rows)[1]).float())
+        else:
+            head = pkgutil.resolve_name(method.head)(shape, **method.head_options(options))
+            head.limit_tails(LEAST_DOF_PILED * piled)
         return Network(trunk, head, method.measures_evidence)
 
-    def _schedule(self) -> tuple[int, Schedule]:
+    def _schedule(self, share: float) -> tuple[int, Schedule]:
         options, recipe, rows = self._options, self._recipe, len(self.rows)
         batch = min(rows, options.batch_size or recipe.batch * distributed.world_size())
         steps = math.ceil(recipe.steps * recipe.batch / batch)
@@ -158,7 +181,9 @@ class Driver:
         if options.epochs:
             steps = math.ceil(options.epochs * rows / batch)
         rates = recipe.rate, options.learning_rate or recipe.pretrained_rate
-        return batch, Schedule(steps, options.seconds, *rates, self._checks, self._slack)
+        return batch, Schedule(
+            math.ceil(share * steps), options.seconds, *rates, self._checks, self._slack
+        )
 
     def _batches(self, first: int) -> Iterator[Batch]:
         """A step's rows and augmentation follow from its number, so a resumed fit carries on."""
@@ -177,7 +202,7 @@ class Driver:
             step, rows = planned
             rng = np.random.default_rng([seed, step, distributed.rank(), 1])
             augmented = self._task.augmented(rows, rng, step // per_epoch)
-            return self._on_device(*augmented, self._fits[:, rows])
+            return self._on_device(*augmented, self.fitted_by[:, rows])
 
         # On a CPU the fit has the cores already.
         waits = self._recipe.prefetch and self.device.type == "cuda"
@@ -198,3 +223,18 @@ class Driver:
             some = slice(None, None, self._every)
             features, targets, mask = features.at(some), targets[:, :, some], mask[:, :, some]
         return features, network.grouped(targets), network.grouped(mask)
+
+
+@contextlib.contextmanager
+def repeatable(seed: int, most_threads: int) -> Iterator[None]:
+    """Seeds torch, and leaves the caller's own random state and settings as they were."""
+    # cuBLAS repeats exactly only with a fixed workspace.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    threads = torch.get_num_threads()
+    with torch.random.fork_rng(range(min(1, torch.cuda.device_count()))), torch.enable_grad():
+        torch.manual_seed(seed)
+        torch.set_num_threads(min(threads, cpu_limit(), most_threads))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)

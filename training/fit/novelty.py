@@ -55,13 +55,13 @@ def _input_labels(encoder: Encoder) -> list[tuple[str, object]]:
 
 
 def _table_novelty(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> TableNovelty:
-    """Dates are left out, so that tomorrow is not novel for being tomorrow."""
+    """Dates and groups are left out, so that tomorrow or a new patient is not novel for that."""
     rows = inputs[rng.permutation(len(inputs))[:MOST_ROWS]].astype(np.float64)
     count, width = len(encoder.numbers), encoder.width
     levels = [
         place
         for at, column in enumerate(encoder.columns)
-        if isinstance(column, CategoryColumn)
+        if isinstance(column, CategoryColumn) and not column.grouping
         for place in range(encoder.spans[at].start, encoder.spans[at].stop)[
             : -len(column.effects[0]) if column.effects else None
         ]

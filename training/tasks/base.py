@@ -1,8 +1,8 @@
 """The Task seam: what one kind of labelled data gives the fit, the calibration and evaluation."""
 
 import hashlib
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,14 +13,15 @@ from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, quoted
 from demur.inputs.base import Input
 from demur.inputs.columns import Rows
-from demur.manifest import Target
+from demur.manifest import Drivers, Target
 from demur.models.network import Network
 from demur.models.trunks import Trunk
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
+from demur.training.data.partition import Dependence
 from demur.training.data.splitting import Groups
 from demur.training.fit.novelty import fit_feature_novelty
-from demur.training.options import FitOptions
+from demur.training.options import FitOptions, SplitOptions
 
 # Describing the targets, and standardising tensors, takes no more rows than this.
 SAMPLE_ROWS = 2_000
@@ -67,6 +68,8 @@ class Task:
     fit_only: Flags
     """Corrections from the review queue, which may never be held out."""
     groups: Groups | None = None
+    hidden: Flags | None = None
+    """Rows to read as if their group were new."""
     rows_at_once = 32
     most_threads = 1_024
 
@@ -77,8 +80,18 @@ class Task:
         """The inputs as serving reads them, and the truth: [rows, any sites, targets]."""
         raise NotImplementedError
 
+    def dependence(self, asked: SplitOptions, seed: int, training: bool) -> Dependence:
+        """What ties the rows together: the column that was named, or what the data shows."""
+        if asked.split_column:
+            return Dependence(self.grouped_by(asked.split_column, "--split-by"))
+        return Dependence(None if asked.split_by else self.groups)
+
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         """Describes the targets and the input from the rows to fit. `groups` numbers each row's."""
+        raise NotImplementedError
+
+    def refitted(self, rows: Indices, groups: Indices, options: FitOptions) -> Self:
+        """A copy that is prepared from these rows, with the same targets. Backtests need it."""
         raise NotImplementedError
 
     def build(self, rows: Indices, options: FitOptions) -> Architecture:
@@ -99,12 +112,19 @@ class Task:
         """The same, as the fit sees them."""
         return self.batch(rows)
 
+    def complete(self, network: Network, rows: Indices) -> None:
+        """Adds to `input` what takes the fitted network to find."""
+
+    def drivers(self, score: Callable[[Indices], Floats]) -> Drivers | None:
+        """Which of the input's columns raise the policy's `score` of a row."""
+        return None
+
     def novelty(self, trunk: Trunk, fitted: Tensor, unseen: Tensor, seed: int) -> nn.Module:
         """From the trunk's pooled features of fitted rows, and of the validation rows."""
         return fit_feature_novelty(fitted, unseen)
 
-    def described(self, network: Network, rows: Indices) -> dict[str, Any]:
-        return {"input": self.input, "layout": self.layout, "targets": self.targets}
+    def served_input(self) -> Input:
+        return self.input
 
     def summary(self) -> str:
         return "\n".join(self.input.summary_lines())

@@ -70,8 +70,6 @@ def open_for_training(
         )
     if not isinstance(opened, ImageTask):
         options.refuse_image_options(has_trunk=module is not None)
-    if asked.split_by:
-        opened.groups = opened.grouped_by(asked.split_by, "--split-by")
     return opened
 
 

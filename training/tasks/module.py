@@ -25,11 +25,11 @@ from torch.utils.data import (
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError, one_line
+from demur.inputs.base import Input
 from demur.inputs.columns import Column, NumberColumn, Rows
 from demur.inputs.tensors import TensorInput
 from demur.manifest import Manifest, Target
 from demur.methods import METHODS
-from demur.models.network import Network
 from demur.models.tensors import SMALL_INPUT, Body, FrozenBody
 from demur.outputs.joints import Joints
 from demur.outputs.layouts import Layout, Numbers
@@ -239,10 +239,9 @@ class ArrayTask(TableTask):
         rest = dataset.numbers, dataset.grouped_by, dataset.fit_only
         super().__init__(Labelled(dataset.label, columns, values, named, truth, *rest), targets)
 
-    def described(self, network: Network, rows: Indices) -> dict[str, Any]:
-        table = (described := super().described(network, rows))["input"]
-        changes = {"table": table, "typical": tuple(table.example.values())}
-        return described | {"input": self._tensor.model_copy(update=changes)}
+    def served_input(self) -> Input:
+        changes = {"table": self.input, "typical": tuple(self.input.example.values())}
+        return self._tensor.model_copy(update=changes)
 
 
 def is_dataset(data: object) -> bool:

@@ -1,33 +1,42 @@
 """A table with numeric targets."""
 
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError
 from demur.inputs.columns import Rows, as_instance
 from demur.inputs.table import TableInput
-from demur.manifest import Target
+from demur.manifest import Drivers, Target
 from demur.models.network import Network
 from demur.models.trunks import Trunk
 from demur.outputs.units import Units
 from demur.text.numbers import input_number
+from demur.training.calibration.drivers import fit_drivers
 from demur.training.data import column_stats, splitting
+from demur.training.data.dependence import normal_scores
 from demur.training.data.fingerprints import table_hashes
 from demur.training.data.labelled import Labelled
+from demur.training.data.partition import Dependence
 from demur.training.fit.novelty import fit_novelty
-from demur.training.options import FitOptions
-from demur.training.tasks import transforms
+from demur.training.options import FitOptions, SplitOptions
+from demur.training.tasks import table_split, transforms, unseen
+from demur.training.tasks.base import SAMPLE_ROWS
 from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.example_row import ordinary_instance
 
 INPUTS_SHOWN, ENCODING_FOLDS = 12, 10
+MOST_EXPLAINED_CELLS, FEWEST_EXPLAINED = 500_000, 200
 
 
 class TableTask(EncodedTask):
     input: TableInput
+    _twins: Indices | None = None
 
     def __init__(self, table: Labelled, targets: list[Target] | None = None) -> None:
         """With a model's `targets`, the table has been read in that model's terms."""
@@ -39,42 +48,89 @@ class TableTask(EncodedTask):
             self.row_hashes = self._hashes()
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
-        return Rows(self._values[rows]), self.table.targets[rows]
+        values, encoder = self._values[rows], self.input.encoder
+        if self.hidden is not None and (at := encoder.grouping) is not None:
+            values[self.hidden[rows], at] = len(encoder.pooled[at].levels)
+        return Rows(values), self.table.targets[rows]
+
+    def dependence(self, asked: SplitOptions, seed: int, training: bool) -> Dependence:
+        columns, named = self.table.columns, super().dependence(asked, seed, training)
+        for at, column in enumerate(columns):
+            is_named = named.groups is not None and column.name == named.groups.name
+            if column.kind == "date" and (is_named or (column.drifts and not asked.split_by)):
+                return table_split.by_date(self.table, at, training)
+        if asked.split_by:
+            return named
+        found = table_split.find_dependence(self.table, seed, training)
+        self._twins = None if found.backtest else found.twins
+        return found
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
-        table, fit = self.table, np.isin(np.arange(len(self)), rows)
+        table = self.table
         if options.multivariate:
             _check_joint_targets(table.targets)
         candidates = [
             transforms.candidates(column, values, options.transform)
             for column, values in zip(table.target_columns, table.targets[rows].T, strict=True)
         ]
-        ranks, self._values = column_stats.normal_ranks(table.targets, fit), table.values.copy()
-        columns = column_stats.describe_all(table.columns, self._values, fit, ranks)
-        self.input = TableInput(columns=columns)
-        if not self.input.encoder.width:
+        self._encode(rows, groups, options.seed)
+        self.targets = transforms.choose(candidates, self, table.targets, rows, groups, options)
+        self._units, self.row_hashes = Units(self.targets), self._hashes()
+        places = np.random.default_rng([options.seed, 1]).random(table.targets.shape)
+        self.standard = self._units.dequantise(table.targets, places)
+
+    def refitted(self, rows: Indices, groups: Indices, options: FitOptions) -> Self:
+        past = copy.copy(self)
+        past._encode(rows, groups, options.seed)
+        return past
+
+    def _encode(self, rows: Indices, groups: Indices, seed: int) -> None:
+        table, fit = self.table, np.isin(np.arange(len(self)), rows)
+        taught = fit if self.hidden is None else fit | self.hidden
+        ranks = normal_scores(np.where(taught[:, None], table.targets, np.nan))
+        self._values = table.values.copy()
+        self.input = TableInput(
+            columns=column_stats.describe_all(table.columns, self._values, fit, ranks)
+        )
+        encoder, rng = self.input.encoder, np.random.default_rng(seed)
+        if not encoder.width:
             raise DemurError(f"no column of {self.label} varies, so there is nothing to learn from")
-        self.inputs = self.input.encoder.encode(Rows(self._values)).inputs
-        self.waved = len(self.input.encoder.numbers)
-        folds = splitting.folds(groups, ENCODING_FOLDS, np.random.default_rng(options.seed))
-        column_stats.encode_out_of_fold(self.inputs, self.input.encoder, self._values, ranks, folds)
-        self.targets = transforms.choose(
-            candidates, self, table.targets, rows, groups, options.seed
+        self._known, self.waved = encoder.encode(Rows(self._values)).inputs, len(encoder.numbers)
+        if encoder.grouping is not None and self._twins is not None:
+            # A row's effects come from the other rows of its group.
+            groups = self._twins
+        folds = splitting.folds(groups, ENCODING_FOLDS, rng)
+        column_stats.encode_out_of_fold(self._known, encoder, self._values, ranks, folds)
+        self.inputs = unseen.hide_some(self._known, encoder, rng)
+
+    def augmented(
+        self, rows: Indices, rng: np.random.Generator, epoch: int
+    ) -> tuple[Tensor, Floats]:
+        inputs, truth = (
+            unseen.hide_some(self._known[rows], self.input.encoder, rng),
+            self.standard[rows],
         )
-        self.standard, self.row_hashes = (
-            Units(self.targets).standardise(table.targets),
-            self._hashes(),
-        )
+        if self.targets[0].lopsided:
+            truth = self._units.dequantise(self.table.targets[rows], rng.random(truth.shape))
+        return torch.from_numpy(inputs), truth
+
+    def complete(self, network: Network, rows: Indices) -> None:
+        encoder, values, inputs = self.input.encoder, self._values[rows], self._known[rows]
+        columns = unseen.with_widening(network, encoder, values, inputs, self.standard[rows])
+        example = ordinary_instance(network, encoder, values, inputs)
+        self.input = TableInput(columns=columns, example=example)
+
+    def drivers(self, score: Callable[[Indices], Floats]) -> Drivers | None:
+        encoder = self.input.encoder
+        count = max(MOST_EXPLAINED_CELLS // encoder.width, FEWEST_EXPLAINED)
+        rows = np.argsort(self.row_hashes, kind="stable")[: min(count, SAMPLE_ROWS)]
+        inputs = encoder.encode(self.read(rows)[0]).inputs.astype(float)
+        names = self.input.column_names()
+        date = None if encoder.drifting is None else names[encoder.drifting]
+        return fit_drivers(inputs, score(rows), encoder.owners(), names, date)
 
     def novelty(self, trunk: Trunk, fitted: Tensor, unseen: Tensor, seed: int) -> nn.Module:
         return fit_novelty(fitted.numpy(), self.input.encoder, np.random.default_rng(seed))
-
-    def described(self, network: Network, rows: Indices) -> dict[str, Any]:
-        example = ordinary_instance(
-            network, self.input.encoder, self._values[rows], self.inputs[rows]
-        )
-        described = TableInput(columns=self.input.columns, example=example)
-        return super().described(network, rows) | {"input": described}
 
     def case(self, row: int) -> str:
         cells = as_instance(self.input.columns, self._values[row].tolist())

@@ -9,15 +9,17 @@ from demur.arrays import Floats, Indices
 from demur.errors import DemurError, quoted
 from demur.inputs.columns import NumberColumn
 from demur.manifest import Target, Transform
+from demur.methods import method_named
 from demur.outputs.units import Units
 from demur.training.data.column_stats import trimmed
+from demur.training.options import FitOptions
 from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.pilot import PilotTask
 
 POWERS = {"none": 1.0, "sqrt": 0.5, "log": 0.0}
 SKEWED = 0.5
 PILED_SHARE, BOUND_SHARE = 0.1, 0.01
-PILOT_ROWS = 20_000
+LEAST_UNEXPLAINED, LONGER_TAIL, LONGER_FAR_TAIL = 0.02, 0.2, 0.35
 
 
 def candidates(column: NumberColumn, values: Floats, transform: str) -> list[Target]:
@@ -57,26 +59,62 @@ def candidates(column: NumberColumn, values: Floats, transform: str) -> list[Tar
 
 
 def choose(
-    options: Sequence[Sequence[Target]],
+    candidates: Sequence[Sequence[Target]],
     task: EncodedTask,
     truth: Floats,
     rows: Indices,
     groups: Indices,
-    seed: int,
+    options: FitOptions,
 ) -> list[Target]:
-    """One short fit predicts every candidate at once; the likelihood of left-out rows decides."""
-    if all(len(choices) == 1 for choices in options):
-        return [choices[0] for choices in options]
-    rows = np.random.default_rng(seed).permutation(rows)[:PILOT_ROWS]
-    owner = np.repeat(np.arange(len(options)), [len(choices) for choices in options])
-    units, truth = Units([t for choices in options for t in choices]), truth[rows][:, owner]
-    pilot = PilotTask(task.inputs[rows], task.waved, units.standardise(truth))
-    left_out, residuals, widths = pilot.left_out(groups[rows], seed)
-    # Each candidate gets its best overall width, and a few wild rows do not decide.
-    distances = np.minimum(np.square(residuals / widths), 25)
-    misfit = np.ma.masked_invalid(distances).mean(axis=0).filled(1)
-    nll = (distances / misfit + np.log(misfit)) / 2 + np.log(widths * units.slope(truth[left_out]))
-    return [_clear_winner(choices, nll[:, owner == at]) for at, choices in enumerate(options)]
+    """One short fit predicts every candidate at once; the likelihood of left-out rows decides.
+
+    Where even the winner's errors are lopsided, the targets get a ladder of quantiles.
+    """
+    may_be_lopsided = method_named(options.method).quantile_head and not options.multivariate
+    targets, lopsided = [choices[0] for choices in candidates], False
+    if may_be_lopsided or any(len(choices) > 1 for choices in candidates):
+        every = [target for choices in candidates for target in choices]
+        owner = np.repeat(np.arange(len(candidates)), [len(choices) for choices in candidates])
+        units, values = Units(every), truth[:, owner]
+        pilot = PilotTask(task.inputs, task.waved, units.standardise(values))
+        residuals, widths, left_out = pilot.errors(rows, groups, options.seed)
+        # Each candidate gets its best overall width, and a few wild rows do not decide.
+        distances = np.minimum(np.square(residuals / widths), 25)[left_out]
+        misfit = np.ma.masked_invalid(distances).mean(axis=0).filled(1)
+        volume = np.log(widths[left_out] * units.slope(values[left_out]))
+        nll = (distances / misfit + np.log(misfit)) / 2 + volume
+        for at, choices in enumerate(candidates):
+            if _is_piled(choices[0], truth[rows, at]):
+                # A likelihood rewards whichever transform squeezes the pile most.
+                targets[at], lopsided = choices[min(1, len(choices) - 1)], True
+            else:
+                targets[at] = _clear_winner(choices, nll[:, owner == at])
+                best = every.index(targets[at])
+                lopsided |= _is_skewed(residuals[rows, best], widths[rows, best])
+    lopsided = bool(lopsided and may_be_lopsided)
+    whole = [lopsided and not np.nan_to_num(values % 1).any() for values in truth.T]
+    return [
+        target.model_copy(update={"has_mean": True, "lopsided": lopsided, "whole": is_whole})
+        for target, is_whole in zip(targets, whole, strict=True)
+    ]
+
+
+def _is_piled(target: Target, values: Floats) -> bool:
+    known = values[~np.isnan(values)]
+    return any(np.mean(known == bound) >= PILED_SHARE for bound in (target.floor, target.cap))
+
+
+def _is_skewed(residuals: Floats, widths: Floats) -> bool:
+    """Whether one tail is much longer. Small errors are the pilot's own, and are not judged."""
+    known = ~np.isnan(residuals)
+    if np.square(residuals[known]).mean() < LEAST_UNEXPLAINED:
+        return False
+    scores, rows = (residuals / widths)[known], known.sum()
+    for tail, least in ((0.05, LONGER_TAIL), (max(0.01, min(0.05, 8 / rows)), LONGER_FAR_TAIL)):
+        low, middle, high = np.quantile(scores, [tail, 0.5, 1 - tail])
+        if abs(low + high - 2 * middle) > (least + 0.55 / np.sqrt(tail * rows)) * (high - low):
+            return True
+    return False
 
 
 def _clear_winner(choices: Sequence[Target], nll: Floats) -> Target:

@@ -89,6 +89,7 @@ def inspect(model: str, as_json: bool) -> None:
         f"{name}, version {graph.version}, fitted to {manifest.training.fit_rows:,} rows",
         summary.method_line(manifest),
         *manifest.input.summary_lines(),
+        *summary.split_lines(manifest),
         summary.policy_line(manifest),
         *summary.held_out_lines(manifest),
     ]

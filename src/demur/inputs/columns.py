@@ -112,6 +112,8 @@ class CategoryColumn(BaseColumn):
     """The commonest levels get an input each. Any other value has position len(levels)."""
 
     MOST_INPUTS: ClassVar[int] = 24
+    ROWS_FOR_AN_INPUT: ClassVar[int] = 25
+    """A smaller group is known by its effects alone."""
 
     kind: Literal["category"] = "category"
     literal: bool = Field(default=False, description="Values such as NA are levels, not missing.")
@@ -125,6 +127,11 @@ class CategoryColumn(BaseColumn):
     effects: tuple[tuple[float, ...], ...] = Field(
         default=(), description="With many levels: each one's shrunken mean of each target."
     )
+    grouping: bool = Field(
+        default=False, description="Its levels are groups, and new ones are calibrated apart."
+    )
+    most_inputs: int = MOST_INPUTS
+    widening: float = Field(default=1, description="Of the answer, for any other value.")
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
         return self.positions.get(self.key(text), float(len(self.levels)))
@@ -150,6 +157,7 @@ class DateColumn(BaseColumn):
     high: float = 0
     earliest: float = Field(default=0, description="An earlier date is novel.")
     latest: float = Field(default=0, description="A later date is novel.")
+    drifts: bool = Field(default=False, description="Answers widen with the time past `high`.")
     cycles: tuple[Literal["hour", "weekday", "season"], ...] = ()
     order: cells.DateOrder | None = Field(
         default=None, description="How training's file wrote dates."

@@ -1,11 +1,12 @@
 """Columns to the graph's input, with a status for each row. Training uses this too."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from demur.arrays import Flags, Floats, Singles
+from demur.arrays import Flags, Floats, Indices, Singles
 from demur.inputs.columns import (
     CategoryColumn,
     Column,
@@ -29,6 +30,8 @@ class Encoded(NamedTuple, Generic[Inputs]):
     novel: Flags | None
     """[rows, columns]: cells that are novel by rule. None when no cell is."""
     problems: dict[int, Problem]
+    context: Mapping[str, np.ndarray] = MappingProxyType({})
+    """What else widens an answer, as fields of `Outputs`."""
 
 
 class Encoder:
@@ -51,6 +54,12 @@ class Encoder:
         self._clocks = {at: c for at, c in ordered if isinstance(c, DateColumn | TimeColumn)}
         self._low, self._high = np.array([familiar_range(c) for c in columns]).T.copy()
         self._optional = np.array([c.optional for c in columns])
+        self.pooled = {at: c for at, c in ordered if isinstance(c, CategoryColumn) and c.pooled}
+        self._other, self._widening = np.full(len(columns), np.nan), np.ones(len(columns))
+        for at, column in self.pooled.items():
+            self._other[at], self._widening[at] = len(column.levels), column.widening
+        self.grouping = next((at for at, c in self.pooled.items() if c.grouping), None)
+        self.drifting = next((at for at, c in ordered if c.kind == "date" and c.drifts), None)
 
         widths = {at: codes.shape[1] for at, codes in self._codes.items()}
         widths |= {at: _clock_inputs(c, np.zeros(0)).shape[1] for at, c in self._clocks.items()}
@@ -92,7 +101,27 @@ class Encoder:
             inputs[:, self.spans[at]] = codes[np.fmin(values[:, at], len(codes) - 1).astype(int)]
         for at, column in self._clocks.items():
             inputs[:, self.spans[at]] = _clock_inputs(column, values[:, at])
-        return Encoded(inputs, novel, problems)
+        return Encoded(inputs, novel, problems, self._context(values))
+
+    def hide(self, inputs: Singles, rows: Flags | Indices, at: int) -> None:
+        """Changes these rows in place, as if the column had a value that training never saw."""
+        inputs[rows, self.spans[at]] = self._codes[at][-2]
+
+    def owners(self) -> Indices:
+        """The column behind each input."""
+        spans = [[at] * (span.stop - span.start) for at, span in self.spans.items()]
+        return np.concatenate([self.numbers, self.flagged, *spans]).astype(np.intp)
+
+    def _context(self, values: Floats) -> dict[str, np.ndarray]:
+        context = {}
+        if self.pooled:
+            context["unseen_cells"] = unseen = values == self._other
+            context["widening"] = np.maximum.reduce(unseen * self._widening, 1, initial=1)
+            if self.grouping is not None:
+                context["new_group"] = unseen[:, self.grouping]
+        if (at := self.drifting) is not None and isinstance(date := self.columns[at], DateColumn):
+            context["horizon"] = np.fmax(values[:, at] - date.high, 0)
+        return context
 
     def _too_large(self, values: Floats, unusable: Flags) -> dict[int, Problem]:
         return {
@@ -114,7 +143,7 @@ def familiar_range(column: Column) -> tuple[float, float]:
 def _codes(column: CategoryColumn) -> Singles:
     """The inputs for each level, then for any other value, then for a missing one."""
     count = len(column.levels)
-    one_hot = list(range(min(count, column.MOST_INPUTS)))
+    one_hot = list(range(min(count, column.most_inputs)))
     one_hot += [count] * column.pooled + [count + 1] * column.optional
     codes = np.arange(count + 2)[:, None] == np.array(one_hot if len(one_hot) > 1 else [])
     effects = np.pad(column.effects, ((0, 2), (0, 0))) if column.effects else codes[:, :0]

@@ -76,8 +76,8 @@ class TableInput(Input):
         return {GRAPH_INPUT: (self.encoder.width,)}
 
     def encode(self, rows: Rows) -> Encoded[Tensors]:
-        inputs, novel, problems = self.encoder.encode(rows)
-        return Encoded({GRAPH_INPUT: inputs}, novel, problems)
+        inputs, novel, problems, context = self.encoder.encode(rows)
+        return Encoded({GRAPH_INPUT: inputs}, novel, problems, context)
 
     def column_names(self) -> list[str]:
         return [column.name for column in self.columns]

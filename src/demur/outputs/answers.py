@@ -6,13 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from demur.arrays import Codes, Flags
+from demur.inputs.base import GRAPH_INPUT
 from demur.manifest import Calibration, Policy, Target
+from demur.outputs.drivers import Explainer
 from demur.outputs.postprocess import Estimate, Outputs, Postprocessor
 from demur.policy import INVALID, NOVEL, UNCERTAIN, Decider
 from demur.predictions import NUMBERS, Predictions
 
 # An input is named as a cause when its score is unusual, and this close to the row's highest.
 UNUSUAL, STANDS_OUT = 1.2, 0.8
+# The date is named once the time since training has added this share to the variance.
+AGED = 0.25
 
 
 class Answerer:
@@ -30,6 +34,10 @@ class Answerer:
         self._targets = [target.name for target in targets]
         self._target_shape = (len(targets),) if len(targets) > 1 else ()
         self._columns, self._novelty_names = columns, novelty_names
+        self._explainer = None if policy.drivers is None else Explainer(policy.drivers)
+        # A budget ranks rows without regard to their age, so there it is never the reason.
+        self._date = policy.drivers.date if policy.drivers and policy.kind != "budget" else None
+        self._rate = calibration.drift_rate
         self._certified = policy.status == "certified"
 
     def decide(self, outputs: Outputs) -> tuple[Estimate, Codes, Flags, dict[int, str]]:
@@ -41,6 +49,8 @@ class Answerer:
     def answer(self, outputs: Outputs) -> Predictions:
         estimate, codes, over, details = self.decide(outputs)
         causes = self._causes(outputs, estimate, codes, over) if np.count_nonzero(codes) else {}
+        if outputs.unseen_cells is not None and np.count_nonzero(outputs.unseen_cells):
+            self._name_unseen(outputs.unseen_cells, codes, causes)
         shape = (len(codes), *outputs.layout.shape, *self._target_shape)
         return Predictions(
             self._targets,
@@ -57,12 +67,27 @@ class Answerer:
             details,
             self._certified,
             outputs.layout,
+            None if estimate.mean is None else estimate.mean.reshape(shape),
+            estimate.distribution,
         )
+
+    def _name_unseen(self, cells: Flags, codes: Codes, causes: dict[int, list[str]]) -> None:
+        """An accepted answer names them too, since they are why it is wide."""
+        for row, at in zip(*(axis.tolist() for axis in cells.nonzero()), strict=True):
+            if codes[row] != INVALID and self._columns[at] not in causes.setdefault(row, []):
+                causes[row].append(self._columns[at])
 
     def _causes(
         self, outputs: Outputs, estimate: Estimate, codes: Codes, over: Flags
     ) -> dict[int, list[str]]:
         causes = outputs.layout.causes(estimate, self._targets, over, codes == UNCERTAIN)
+        if self._explainer is not None and outputs.inputs is not None:
+            (uncertain,) = (codes == UNCERTAIN).nonzero()
+            for row, names in self._explainer.names(outputs.inputs[GRAPH_INPUT], uncertain):
+                causes[row] = causes.get(row, []) + names
+            if self._date is not None and outputs.horizon is not None:
+                for row in uncertain[outputs.horizon[uncertain] * self._rate > AGED].tolist():
+                    causes[row] = list(dict.fromkeys([*causes[row], self._date]))
         (novel,) = (codes == NOVEL).nonzero()
         if len(novel) and outputs.input_novelty is not None:
             scores = outputs.input_novelty[novel]
@@ -91,7 +116,7 @@ def _void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[in
     if details:
         rows = list(details)
         codes[rows] = INVALID
-        for name in NUMBERS:
+        for name in (*NUMBERS, "mean"):
             if (values := getattr(estimate, name)) is not None:
                 values[rows] = np.nan
     return details

@@ -7,6 +7,9 @@ import numpy as np
 from demur.arrays import Floats
 from demur.manifest import Target, Transform
 
+# In standard units: how far beyond a floor or a cap the values that sit on it are spread.
+PILE_WIDTH = 0.5
+
 
 class Units:
     """Arrays have the targets on their last axis.
@@ -19,26 +22,45 @@ class Units:
         self.scale = np.array([target.scale for target in targets])
         self.floor = np.array([-np.inf if t.floor is None else t.floor for t in targets])
         self.cap = np.array([np.inf if t.cap is None else t.cap for t in targets])
+        self.whole = np.array([target.whole for target in targets])
+        self._rounded, self._lopsided = self.whole.any(), targets[0].lopsided
         self._floored = any(target.floor is not None for target in targets)
         self._capped = any(target.cap is not None for target in targets)
-        self._curves = [(at, Curve(t.transform)) for at, t in enumerate(targets) if t.transform]
+        self._transforms = [
+            (at, PowerTransform(t.transform)) for at, t in enumerate(targets) if t.transform
+        ]
 
     def standardise(self, values: Floats, windows: Floats | None = None) -> Floats:
         values = values.copy()
         if windows is not None:
             values[..., :2] -= windows[:, None, :2]
             values /= windows[:, None, 2:3]
-        for at, curve in self._curves:
-            values[..., at] = curve.apply(values[..., at])
+        for at, transform in self._transforms:
+            values[..., at] = transform.apply(values[..., at])
         values -= self.center
         values /= self.scale
         return values
 
+    def dequantise(
+        self, values: Floats, place: Floats | float, windows: Floats | None = None
+    ) -> Floats:
+        """Standardises, and spreads a lopsided target's ties by `place`, from 0 to 1.
+
+        Quantiles cannot settle on a tie. Spread out, `restore` rounds and clips them back to it.
+        """
+        if not self._lopsided:
+            return self.standardise(values, windows)
+        standard = self.standardise(values + self.whole * (place - 0.5))
+        beyond = (values >= self.cap) * place - (values <= self.floor) * (1 - place)
+        return np.asarray(standard + PILE_WIDTH * beyond)
+
     def restore(self, standard: Floats, windows: Floats | None = None) -> Floats:
         values: Floats = standard * self.scale
         values += self.center
-        for at, curve in self._curves:
-            values[..., at] = curve.undo(values[..., at])
+        for at, transform in self._transforms:
+            values[..., at] = transform.undo(values[..., at])
+        if self._rounded:
+            np.rint(values, out=values, where=self.whole)
         if self._floored:
             np.maximum(values, self.floor, out=values)
         if self._capped:
@@ -52,16 +74,16 @@ class Units:
         """The targets' units per standard unit, at these values."""
         if windows is not None:
             return np.asarray(self.scale * windows[:, None, 2:3])
-        if not self._curves:
+        if not self._transforms:
             return self.scale
         slope = np.ones_like(values)
-        for at, curve in self._curves:
-            slope[..., at] = curve.slope(values[..., at])
+        for at, transform in self._transforms:
+            slope[..., at] = transform.slope(values[..., at])
         slope *= self.scale
         return slope
 
 
-class Curve:
+class PowerTransform:
     """A logarithm or a root over the training values, and a straight line on either side.
 
     Without the lines, a wild input would get an astronomical bound or a vanishing spread.

@@ -9,6 +9,10 @@ from demur.text.numbers import number
 # An error this close to a constant's is no gain worth having.
 NO_BETTER = 0.97
 NO_BETTER_WORDS = "This model does not beat a constant: the inputs tell it little or nothing."
+MOSTLY_ONE_VALUE = (
+    "Most true values are the same, so `prediction`, the median, seldom leaves that value. "
+    "Read `mean`, or ask for the probability above it."
+)
 
 
 def percent(share: float | None) -> str:
@@ -40,6 +44,7 @@ def method_line(manifest: Manifest) -> str:
     ]
     how = METHODS[manifest.method].summary if manifest.method in METHODS else "unknown method"
     what = ", ".join(targets) + manifest.layout.words()
+    how += " and a ladder of quantiles" * manifest.targets[0].lopsided
     return f"Predicts {what} with {manifest.method}: {how}, {passes}."
 
 
@@ -64,9 +69,12 @@ def policy_line(manifest: Manifest) -> str:
         return f"{novel} when {' or '.join(limits)}."
     misses = manifest.layout.tolerance_words(policy.tolerance or [], names)
     promise = f"at most {percent(policy.risk)} of the accepted answers"
+    thresholds = {"known": policy.threshold, "new": policy.new_group_threshold}
+    for case, threshold in thresholds.items():
+        novel += f" of a {case} group, or" * (threshold == 0)
     if policy.status == "backtest":
         return (
-            f"{novel} too uncertain. In a backtest on the latest rows, {promise} were off by more "
+            f"{novel} too uncertain. In {backtest_words(manifest)}, {promise} were off by more "
             f"than {misses}. That is not a certificate: the future may differ."
         )
     return (
@@ -75,25 +83,50 @@ def policy_line(manifest: Manifest) -> str:
     )
 
 
-def score_lines(name: str, scores: Mapping[str, float | None], level: float) -> list[str]:
+def backtest_words(manifest: Manifest) -> str:
+    split = manifest.calibration and manifest.calibration.split
+    if split and split.period:
+        return f"a backtest from {split.period[0]} to {split.period[1]}"
+    return "a backtest on the latest rows"
+
+
+def split_lines(manifest: Manifest) -> list[str]:
+    split = manifest.calibration and manifest.calibration.split
+    if not split or not split.found:
+        return []
+    return [f"Split: {split.found}.".replace("a backtest", backtest_words(manifest))]
+
+
+def score_lines(
+    name: str, scores: Mapping[str, float | None], level: float, relative: bool
+) -> list[str]:
+    """`relative` is for a policy that ranks errors by their share of the value."""
     shown = {key: number(value) for key, value in scores.items()}
+    label, key, show = (
+        ("rel. error", "relative_error", percent) if relative else ("MAE", "mae", number)
+    )
     lines = [
         f"  {name}",
         f"    error      RMSE {shown['rmse']}, MAE {shown['mae']}"
         f" (a constant: {shown['rmse_of_constant']}, {shown['mae_of_constant']})",
-        f"    MAE        {shown['mae_accepted']} when accepted,"
-        f" {shown['mae_deferred']} when deferred",
+        f"    {label:10} {show(scores[f'{key}_accepted'])} when accepted,"
+        f" {show(scores[f'{key}_deferred'])} when deferred",
         f"    coverage   {percent(scores['coverage'])} of {percent(level)} intervals,"
         f" {percent(scores['coverage_accepted'])} when accepted",
     ]
-    if not beats_a_constant(scores):
-        lines.append(f"    {NO_BETTER_WORDS}")
-    return lines
+    return lines + [f"    {words}" for words in [caution(scores)] if words]
 
 
-def beats_a_constant(scores: Mapping[str, float | None]) -> bool:
-    pairs = [(scores[name], scores[f"{name}_of_constant"]) for name in ("rmse", "mae")]
-    return any(error is None or not best or error < NO_BETTER * best for error, best in pairs)
+def caution(scores: Mapping[str, float | None]) -> str | None:
+    """What to say of predictions that are no closer than a constant."""
+    pairs = [("rmse", "rmse"), ("mae", "mae")] + [("rmse_of_mean", "rmse")] * (
+        "rmse_of_mean" in scores
+    )
+    errors = [(scores[name], scores[f"{constant}_of_constant"]) for name, constant in pairs]
+    better = [error is None or not best or error < NO_BETTER * best for error, best in errors]
+    if (scores.get("share_at_median") or 0) > 0.5:
+        return None if any(better[:2]) else MOSTLY_ONE_VALUE
+    return None if any(better) else NO_BETTER_WORDS
 
 
 def joints_line(scores: Mapping[str, float | None]) -> str:
@@ -104,9 +137,27 @@ def held_out_lines(manifest: Manifest) -> list[str]:
     held, calibration = manifest.held_out, manifest.calibration
     if held is None or calibration is None:
         return []
-    lines = [f"On {held.rows:,} held-out rows, {percent(held.deferred)} were deferred."]
+    rows = f"On {held.rows:,} held-out rows"
+    if calibration.split and calibration.split.backtest:
+        rows = f"In {backtest_words(manifest)}, on {held.rows:,} rows"
+    lines = [f"{rows}, {percent(held.deferred)} were deferred."]
+    for case, scores in (held.groups or {}).items():
+        lines.append(
+            f"  Of {number(scores['rows'])} in {case} groups, {percent(scores['deferred'])} were "
+            f"deferred and {percent(scores['coverage_accepted'])} of the rest covered."
+        )
     if held.joints:
         lines.append(f"  {joints_line(held.joints)}")
-    for name, scores in held.targets.items():
-        lines += score_lines(name, scores, calibration.level)
+    for at, (name, scores) in enumerate(held.targets.items()):
+        relative = "relative_error_accepted" in scores and _ranks_by_share(manifest, at)
+        lines += score_lines(name, scores, calibration.level, relative)
     return lines
+
+
+def _ranks_by_share(manifest: Manifest, target: int) -> bool:
+    policy = manifest.policy
+    if policy is not None and policy.tolerance:
+        return policy.tolerance[target].relative
+    return (
+        policy is not None and policy.kind == "budget" and bool(manifest.targets[target].transform)
+    )

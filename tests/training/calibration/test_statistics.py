@@ -30,7 +30,7 @@ def fitted(seed, rows, true_noise, level=0.9, **policy):
     rng = np.random.default_rng(seed)
     claimed = rng.choice(CLAIMED, rows)
     outputs, truth = outputs_for(claimed, rng), rng.normal(0, true_noise(claimed))[:, None]
-    roles, _ = splitting.split_for_calibration(rows, level, None, rng)
+    roles, *_ = splitting.split_for_calibration(rows, level, None, rng)
     calibrated = fit_calibration(TARGETS, outputs, truth, roles, level)
     outcome = fit_policy(TARGETS, outputs, truth, roles, calibrated, PolicyOptions(**policy))
     answers = Answerer(TARGETS, calibrated.final, outcome.policy).answer(outputs_for(CLAIMED, rng))
@@ -121,7 +121,7 @@ def test_ellipses_get_their_own_quantile():
         outputs = Outputs(np.zeros((rows, 2), np.float32), np.ones(rows, np.float32), half, half)
         return outputs, rng.multivariate_normal([0, 0], covariance, rows)
 
-    roles, _ = splitting.split_for_calibration(4_000, 0.9, None, rng)
+    roles, *_ = splitting.split_for_calibration(4_000, 0.9, None, rng)
     calibration = fit_calibration(targets, *draw(4_000), roles, 0.9).final
     outputs, truth = draw(20_000)
     radii = ellipse_radii(outputs, truth, calibration)
@@ -133,7 +133,9 @@ def test_ellipses_get_their_own_quantile():
 def test_groups_stay_whole_and_give_one_trial_each():
     rng = np.random.default_rng(0)
     keys = rng.integers(100, size=3_000).astype(float)
-    roles, _ = splitting.split_for_training(3_000, 0.9, False, splitting.Groups("g", keys, ()), rng)
+    roles, *_ = splitting.split_for_training(
+        3_000, 0.9, False, splitting.Groups("g", keys, ()), rng
+    )
     for key in np.unique(keys):
         own = roles[keys == key]
         assert len(set(np.minimum(own, splitting.CERTIFY))) == 1
@@ -143,7 +145,7 @@ def test_groups_stay_whole_and_give_one_trial_each():
 def test_dates_hold_out_the_latest_rows():
     rng = np.random.default_rng(0)
     days = rng.integers(300, size=3_000).astype(float)
-    roles, _ = splitting.split_for_training(
+    roles, *_ = splitting.split_for_training(
         3_000, 0.9, False, splitting.Groups("d", days, None), rng
     )
     fit, tune, certify = (days[np.minimum(roles, splitting.CERTIFY) == role] for role in range(3))

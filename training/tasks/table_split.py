@@ -1,0 +1,257 @@
+"""Finds what ties a table's rows together, from the errors of a short pilot fit."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from demur.arrays import Flags, Floats, Indices, Singles
+from demur.errors import quoted
+from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows
+from demur.inputs.encoding import Encoder
+from demur.training.data import column_stats, column_types, dependence
+from demur.training.data.dependence import normal_scores, numbered
+from demur.training.data.labelled import Labelled
+from demur.training.data.partition import FEWEST_KEPT, Dependence
+from demur.training.data.splitting import Groups
+from demur.training.tasks.pilot import PilotTask
+
+FEWEST_ROWS, FEWEST_DATES, FEWEST_SPARE = 60, 4, 30
+# Fewer repeats than this share are handled, but are not worth a line.
+FEW_COPIES = 0.05
+# An id must account for this much of what neighbours share, or it is not the reason.
+EXPLAINS_NEIGHBOURS = 0.6
+
+
+class Candidate(NamedTuple):
+    name: str
+    keys: Floats
+    ordered: bool
+    at: int | None
+    """Its place among the inputs, if it is one."""
+
+
+def find_dependence(table: Labelled, seed: int, may_change: bool) -> Dependence:
+    """If it `may_change` the table, it marks the columns that it finds, as a new model needs."""
+    found = _repeats(table, seed)
+    same = np.asarray(found.twins)
+    distinct = np.isin(np.arange(len(same)), np.unique(same, return_index=True)[1])
+    rows = np.flatnonzero(distinct & ~table.fit_only)
+    if len(rows) < FEWEST_ROWS or (pilot := _pilot(table, rows, seed)) is None:
+        return found
+    inputs, raw = pilot
+    errors, rng = normal_scores(raw), np.random.default_rng(seed)
+    if table.fit_only.any():
+        # Corrections of unusual cases are far off anyway, and say nothing of the other rows.
+        low, high = np.quantile(inputs[rows], [0.005, 0.995], axis=0)
+        ordinary = table.fit_only & ((inputs >= low) & (inputs <= high)).all(axis=1)
+        stale = any(dependence.one_sided(e[ordinary], e[rows]) for e in raw.T)
+        found, dated = (
+            replace(found, stale=stale),
+            np.flatnonzero(distinct & ~table.fit_only | ordinary),
+        )
+    else:
+        dated = rows
+
+    shared, run = max(
+        dependence.shared_by_neighbours(e[rows], inputs[rows], truth[rows])
+        for e, truth in zip(errors.T, np.nan_to_num(table.targets).T, strict=True)
+    )
+    group, best = None, EXPLAINS_NEIGHBOURS * shared
+    for candidate in _candidates(table):
+        keys, ordered = candidate.keys[rows], candidate.ordered
+        share = max(dependence.shared_by_levels(e[rows], keys, ordered) for e in errors.T)
+        group, best = (candidate, share) if share > best else (group, best)
+    levels = None if group is None else _own_where_missing(group.keys)
+    date = _date_that_matters(table, errors, dated, levels, rng)
+
+    words = [found.words] if found.words else []
+    if group is not None and levels is not None:
+        name, groups = quoted(group.name), Groups("", levels.astype(float), (), few=True)
+        if may_change and _keep_as_groups(table, group, levels, rows):
+            found = replace(found, levels=levels)
+            words.append(
+                f"rows of one {name} depend on each other, "
+                "so known and new ones are calibrated apart"
+            )
+        elif date is None:
+            found = replace(found, groups=groups)
+            words.append(f"rows of one {name} depend on each other, so they stay together")
+    elif shared and date is None:
+        runs = (np.cumsum(distinct) - 1) // run
+        runs = runs[np.unique(same, return_index=True)[1]][same]
+        found = replace(found, groups=Groups("", runs.astype(float), (), few=True))
+        words.append(f"neighbouring rows depend on each other, so runs of {run} rows stay together")
+    if date is not None:
+        dates = by_date(table, date, may_change)
+        found = replace(found, groups=dates.groups, backtest=may_change)
+        words.append(str(dates.words))
+    if found.stale:
+        words.append("the corrections show that the target has moved since the held-out rows")
+    return replace(found, words="; ".join(words) or None)
+
+
+def by_date(table: Labelled, at: int, may_change: bool) -> Dependence:
+    column, dates = table.columns[at], table.values[:, at].copy()
+    if may_change:
+        table.columns[at] = column.model_copy(update={"drifts": True})
+    else:
+        dates[np.isnan(dates)] = np.nanmin(dates)
+    words = f"errors depend on {quoted(column.name)}, so the figures come from a backtest"
+    return Dependence(Groups(column.name, dates, None), backtest=may_change, words=words)
+
+
+def _repeats(table: Labelled, seed: int) -> Dependence:
+    same, keep = dependence.copies(table.values, table.targets, np.random.default_rng(seed))
+    first = np.unique(same, return_index=True)[1]
+    copies, words = np.arange(len(same)) != first[same], None
+    if copies.mean() >= FEW_COPIES:
+        action = "each stays with its original" if keep else "each case counts once"
+        words = f"{copies.sum():,} rows repeat others, so {action}"
+    groups = Groups("", same.astype(float), (), True, 0) if keep and copies.any() else None
+    if table.fit_only.any():
+        # A correction with a row's inputs is that case again, unless few inputs are possible.
+        by_inputs = numbered(table.values)
+        original = first[~table.fit_only[first]]
+        if len(np.unique(by_inputs[original])) > 0.8 * len(original):
+            row_of = np.full(len(same), -1)
+            row_of[by_inputs[original]] = same[original]
+            same = np.where(table.fit_only & (row_of[by_inputs] >= 0), row_of[by_inputs], same)
+    same = np.unique(same, return_inverse=True)[1]
+    return Dependence(groups, twins=same, copies=None if keep else copies, words=words)
+
+
+def _pilot(table: Labelled, rows: Indices, seed: int) -> tuple[Singles, Floats] | None:
+    """Its inputs, and every row's errors in predicted deviations.
+
+    It sees no trend and no many-valued label, and possible ids only smoothly, so that what
+    a period or a group shares stays in the errors.
+    """
+    used = [
+        at
+        for at, column in enumerate(table.columns)
+        if len(getattr(column, "levels", ())) < dependence.FEWEST_LEVELS
+    ]
+    values, ranks = table.values[:, used], normal_scores(table.targets)
+    fit = np.isin(np.arange(len(values)), rows)
+    described = column_stats.describe_all([table.columns[at] for at in used], values, fit, ranks)
+    columns = [_without_trend(column) for column in described] or [NumberColumn(name="")]
+    encoder = Encoder(columns)
+    if not np.nanstd(ranks[rows], axis=0).all():
+        return None
+    inputs, waved = np.zeros((len(values), 1), np.float32), []
+    if encoder.width:
+        waved = [
+            at for at, place in enumerate(encoder.numbers) if not _may_be_an_id(values[:, place])
+        ]
+        order = np.argsort(~np.isin(np.arange(encoder.width), waved), kind="stable")
+        inputs = encoder.encode(Rows(values)).inputs.take(order, axis=1)
+    pilot = PilotTask(inputs, len(waved), ranks)
+    residuals, widths, _ = pilot.errors(rows, np.arange(len(values)), seed)
+    return inputs, np.nan_to_num(residuals / widths)
+
+
+def _may_be_an_id(values: Floats) -> bool:
+    is_whole = not np.nan_to_num(values % 1).any()
+    return is_whole and len(np.unique(values)) >= dependence.FEWEST_LEVELS
+
+
+def _without_trend(column: Column) -> Column:
+    changes: dict[str, object] = {"effects": ()} if isinstance(column, CategoryColumn) else {}
+    if isinstance(column, DateColumn):
+        cycles = tuple(cycle for cycle in column.cycles if cycle != "season")
+        changes = {"high": column.low, "cycles": cycles}
+    return column.model_copy(update=changes)
+
+
+def _candidates(table: Labelled) -> Iterator[Candidate]:
+    """Columns of labels or of whole numbers, whether or not they are inputs."""
+    inputs = {column.name: at for at, column in enumerate(table.columns)}
+    for name, at in inputs.items():
+        values = table.values[:, at]
+        if table.columns[at].kind == "number" and _may_be_an_id(values):
+            yield Candidate(name, values.copy(), True, at)
+    for cells in table.cells:
+        place = inputs.get(name := cells.name.strip())
+        column = None if place is None else table.columns[place]
+        if cells.dtype.is_nested() or cells.dtype in (pl.Object, pl.Binary):
+            continue
+        if column is not None and not isinstance(column, CategoryColumn):
+            continue
+        text = cells.cast(pl.String).str.strip_chars().str.to_lowercase()
+        numbers = text.cast(pl.Float64, strict=False)
+        ordered = column is None and numbers.null_count() <= text.null_count() + len(text) // 10
+        keys = np.full(len(table.values), np.nan)
+        keys[: len(text)] = (numbers if ordered else text.rank("dense")).cast(pl.Float64).to_numpy()
+        if column is not None:
+            known = table.values[:, place]
+            keys = np.where(known < len(column.levels), -1 - known, keys + 0 * known)
+        if _may_be_an_id(keys):
+            yield Candidate(name, keys, ordered, place)
+
+
+def _own_where_missing(keys: Floats) -> Indices:
+    return np.unique(keys, return_inverse=True, equal_nan=False)[1]
+
+
+def _date_that_matters(
+    table: Labelled, errors: Floats, rows: Indices, levels: Indices | None, rng: np.random.Generator
+) -> int | None:
+    views = [(errors[rows], rows)]
+    if levels is not None:
+        # What a group shares would pass for its period's. So look within groups, and between.
+        level = np.unique(levels[rows], return_inverse=True)[1]
+        means = np.column_stack([np.bincount(level, e) for e in errors[rows].T])
+        shuffled = rng.permutation(rows)
+        one_each = shuffled[np.unique(levels[shuffled], return_index=True)[1]]
+        within = errors[rows] - (means / np.bincount(level)[:, None])[level]
+        views = [(within, rows), (errors[one_each], one_each)]
+    shares = {
+        at: max(
+            dependence.shared_in_time(e, table.values[some, at], rng)
+            for v, some in views
+            for e in v.T
+        )
+        for at, column in enumerate(table.columns)
+        if isinstance(column, DateColumn)
+        and len(np.unique(dates := table.values[rows, at])) >= FEWEST_DATES + np.isnan(dates).any()
+        and np.isnan(dates).mean() < 0.5
+    }
+    return max(shares, key=shares.__getitem__) if any(shares.values()) else None
+
+
+def _keep_as_groups(table: Labelled, group: Candidate, levels: Indices, rows: Indices) -> bool:
+    """Makes an input's levels the groups, if enough of them are large enough to be known."""
+    if group.at is None:
+        return False
+    column, values = table.columns[group.at], table.values[:, group.at]
+    spare = np.maximum(np.bincount(levels[rows]) - FEWEST_KEPT, 0).sum()
+    if spare < FEWEST_SPARE:
+        return False
+    if isinstance(column, NumberColumn):
+        if not _is_a_label(table, group, rows):
+            return False
+        distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+        common = distinct[counts >= column_types.FEWEST_OF_A_LEVEL]
+        places = np.where(np.isin(values, common), common.searchsorted(values), len(common))
+        values[:] = places + 0 * values
+        names = tuple(f"{value:.0f}" for value in common)
+        column = CategoryColumn(name=column.name, missing=column.missing, levels=names)
+    table.columns[group.at] = column.model_copy(update={"grouping": True})
+    return True
+
+
+def _is_a_label(table: Labelled, group: Candidate, rows: Indices) -> bool:
+    """A quantity, such as a house's size, tells something about the next value too."""
+    known: Flags = ~np.isnan(group.keys[rows])
+    if group.name in table.numeric or np.abs(group.keys[rows][known]).max() > 1e15:
+        return False
+    level = np.unique(group.keys[rows][known], return_inverse=True)[1]
+    most = 0.25 + 2 / math.sqrt(level.max() + 1)
+    return column_types.is_named_like_an_id(group.name) or all(
+        dependence.adjacent(ranks, level) < most * dependence.intraclass(ranks, level)[0]
+        for ranks in np.nan_to_num(normal_scores(table.targets[rows][known])).T
+    )
