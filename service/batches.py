@@ -14,6 +14,7 @@ from demur.inputs.instances import as_matrix
 from demur.model import Model
 from demur.service.errors import FAILED, HttpError
 from demur.service.jobs import Decoded, Job, Results, error_reply
+from demur.service.limits import check_quantile_count
 from demur.service.logs import REQUEST_ID, log, with_fields
 from demur.service.reviews.capture import Capture
 
@@ -42,6 +43,9 @@ def decode(model: Model, job: Job) -> None:
             request.limits = model.limits(
                 asked.max_aleatoric, asked.max_epistemic, asked.max_uncertainty
             )
+            request.query = model.query(asked.level, asked.quantiles, asked.above)
+            if request.query is not None:
+                check_quantile_count(request.rows, request.query, model.graph.layout.count)
         if request.problems and not _defers_invalid(request):
             row, problem = min(request.problems.items())
             raise DemurError(problem.at(f"instance {row}"))
@@ -81,9 +85,9 @@ def _answer_or_isolate(
 def _answer(
     model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], stats: BatchStats
 ) -> None:
-    rows = _gather([request for _, request in ready], len(model.columns))
+    rows, has_query = _gather([request for _, request in ready], len(model.columns))
     before = time.perf_counter()
-    predictions = model.answer(rows)
+    predictions = model.answer(rows, has_query)
     seconds = time.perf_counter() - before
     shared, details = Results(predictions), predictions.details
     decisions = predictions.codes.tobytes()
@@ -108,6 +112,10 @@ def _answer(
             spans.append((first, start))
             if capture is not None:
                 capture.take(job, request, result, at, codes, audits[first:start])
+        if request.query is not None:
+            # After the capture: audits measure coverage at the model's level.
+            queried = result.predictions.between(at, at + request.rows).queried(request.query)
+            result, at = Results(queried), 0
         job.reply = job.codec.encode(request, result, at, at + request.rows)
     novelty = predictions.novelty
     stats.novelty += [novelty] if len(spans) == len(ready) else [novelty[a:b] for a, b in spans]
@@ -119,8 +127,9 @@ def _answer(
     stats.codes += b"".join(counted)
 
 
-def _gather(requests: list[Decoded], width: int) -> Rows:
-    blocks, loose, problems, start = [], [], {}, 0
+def _gather(requests: list[Decoded], width: int) -> tuple[Rows, bool]:
+    """All their rows, and whether any request has a query."""
+    blocks, loose, problems, start, has_query = [], [], {}, 0, False
     for request in requests:
         if isinstance(request.values, list):
             loose += request.values
@@ -129,13 +138,15 @@ def _gather(requests: list[Decoded], width: int) -> Rows:
             loose = []
         if request.problems:
             problems.update({start + row: why for row, why in request.problems.items()})
+        if request.query is not None:
+            has_query = True
         start += request.rows
     if loose:
         blocks.append(as_matrix(loose, width))
     rows = Rows(blocks[0] if len(blocks) == 1 else np.concatenate(blocks), problems)
     if requests[0].windows is not None:
         rows.windows = np.concatenate([r.windows for r in requests if r.windows is not None])
-    return rows
+    return rows, has_query
 
 
 def _defers_invalid(request: Decoded) -> bool:

@@ -1,7 +1,7 @@
 """A predict request on its way through the service, whatever route or protocol it came by."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import msgspec
 import numpy as np
@@ -10,6 +10,7 @@ from demur.arrays import Floats
 from demur.inputs.columns import Problem, Rows
 from demur.policy import Limits
 from demur.predictions import Answer, Predictions
+from demur.query import HIGHEST_LEVEL, HIGHEST_QUANTILE, LOWEST_QUANTILE, MOST_QUANTILES, Query
 from demur.service.errors import RequestError, status_of
 
 Headers = Mapping[bytes, bytes]
@@ -39,6 +40,13 @@ class Caller(Protocol):
     def reply(self, reply: Reply) -> None: ...
 
 
+_LEVEL = msgspec.Meta(description=f"Coverage of `lower` and `upper`: above 0, to {HIGHEST_LEVEL}.")
+_QUANTILES = msgspec.Meta(
+    description=f"Up to {MOST_QUANTILES} levels, from {LOWEST_QUANTILE} to {HIGHEST_QUANTILE}."
+)
+_ABOVE = msgspec.Meta(description="Adds `probability_above`: one value, or values by target.")
+
+
 class Parameters(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     """The three limits can only defer more than the model's policy does."""
 
@@ -47,6 +55,9 @@ class Parameters(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     max_uncertainty: float | dict[str, float] | None = None
     on_invalid: Literal["error", "defer"] = "error"
     dry_run: bool = False
+    level: Annotated[float | None, _LEVEL] = None
+    quantiles: Annotated[list[float] | float | None, _QUANTILES] = None
+    above: Annotated[float | dict[str, float] | None, _ABOVE] = None
 
 
 class Decoded(msgspec.Struct, gc=False):
@@ -60,6 +71,7 @@ class Decoded(msgspec.Struct, gc=False):
     windows: Floats | None = None
     limits: Limits | None = None
     review_ids: dict[int, str] | None = None
+    query: Query | None = None
 
     @classmethod
     def of(cls, rows: Rows, parameters: Parameters | None, context: Any = None) -> "Decoded":

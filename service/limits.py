@@ -3,6 +3,7 @@
 from fastapi import Request
 
 from demur.manifest import Manifest
+from demur.query import MOST_QUANTILES_IN_REPLY, Query
 from demur.service.auth import from_another_site
 from demur.service.errors import HttpError
 from demur.service.settings import Settings
@@ -32,6 +33,13 @@ def check_count(count: int, most: int) -> None:
         raise HttpError(
             413, f"{count:,} instances, and this model takes {most:,}; send them in parts"
         )
+
+
+def check_quantile_count(count: int, query: Query, sites: int) -> None:
+    if count > (most := query.most_instances(sites)):
+        remedy = f"send at most {most:,} instances, or ask" if most else "ask"
+        limit = f"a reply holds at most {MOST_QUANTILES_IN_REPLY:,} quantiles"
+        raise HttpError(413, f"{limit}; {remedy} for fewer")
 
 
 async def read_body(request: Request, settings: Settings) -> bytes:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -15,9 +16,10 @@ from demur.inputs.base import RequestTensor
 from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.policy import REASONS
-from demur.predictions import NUMBERS, Predictions
+from demur.predictions import NUMBERS, QUERIED, Predictions
+from demur.query import MOST_QUANTILES
 from demur.service.errors import HttpError
-from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance
+from demur.service.jobs import Decoded, Headers, Parameters, Reply, Results, StoredInstance
 from demur.service.limits import check_count, most_instances
 from demur.service.protocols.instances import certified
 from demur.service.protocols.json import (
@@ -40,6 +42,8 @@ _LENGTH = struct.Struct("<I")
 Parts = dict[str, RequestTensor]
 JSON_LENGTH = b"inference-header-content-length"
 _REASONS = np.array([reason or "" for reason in REASONS], object)
+_PARAMETER_OF = dict(zip(QUERIED, ("quantiles", "above"), strict=True))
+_QUERY_PARAMETERS = frozenset({"level", *_PARAMETER_OF.values()})
 
 
 class TensorParameters(msgspec.Struct, omit_defaults=True, gc=False):
@@ -160,6 +164,13 @@ class InferenceCodec:
         } | {"defer": ("BOOL", []), "reason": ("BYTES", []), "cause": ("BYTES", [])}
         if has_reviews:
             self._outputs["review_id"] = "BYTES", []
+        shape = list(example.prediction.shape[1:])
+        if example.mean is not None:
+            self._outputs["mean"] = "FP64", shape
+        self._usual_outputs = list(self._outputs)
+        if model.has_quantiles:
+            self._outputs["quantiles"] = "FP64", [*shape, -1]
+            self._outputs["probability_above"] = "FP64", shape
 
     def metadata(self) -> dict[str, Any]:
         inputs = self._input.tensor_metadata()
@@ -180,9 +191,12 @@ class InferenceCodec:
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
         known = {k: v for k, v in given.items() if resembles_a_parameter(k)}
+        if not _QUERY_PARAMETERS.isdisjoint(given):
+            known |= _query_parameters(given)
         identifier = request.id and request.id.encode(errors="replace").decode()
-        context = identifier, self._wanted(request.outputs, given.get("binary_data_output") is True)
-        return Decoded.of(rows, read_parameters(known), context)
+        parameters, binary = read_parameters(known), given.get("binary_data_output") is True
+        wanted = self._wanted(request.outputs, binary, parameters)
+        return Decoded.of(rows, parameters, (identifier, wanted))
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
@@ -193,6 +207,8 @@ class InferenceCodec:
         for name, binary in wanted.items():
             datatype, shape = self._outputs[name]
             tensor = Tensor(name, [stop - start, *shape], datatype)
+            if name == "quantiles":
+                tensor.shape[-1] = getattr(predictions, name).shape[-1]
             if binary:
                 chunks.append(_as_bytes(predictions, name, texts))
                 tensor.parameters = TensorParameters(len(chunks[-1]))
@@ -213,15 +229,33 @@ class InferenceCodec:
         instances, keys = self._input.tensor_instances(parts, count), _keys(parts, count)
         return [to_stored(self._input, instances[row], keys and keys[row]) for row in rows]
 
-    def _wanted(self, outputs: list[WantedOutput] | None, binary: bool) -> dict[str, bool]:
+    def _wanted(
+        self, outputs: list[WantedOutput] | None, binary: bool, parameters: Parameters | None
+    ) -> dict[str, bool]:
         """Each output that was asked for, and whether as bytes."""
-        wanted = {} if outputs else dict.fromkeys(self._outputs, binary)
-        for output in outputs or ():
+        queried = (
+            []
+            if parameters is None
+            else [
+                name for name, key in _PARAMETER_OF.items() if getattr(parameters, key) is not None
+            ]
+        )
+        if not outputs:
+            return dict.fromkeys(self._usual_outputs + queried, binary)
+        wanted = {}
+        for output in outputs:
             if output.name not in self._outputs:
                 hint = suggestion(output.name, self._outputs)
                 raise HttpError(422, f"no output {quoted(output.name)}; {hint}")
             asked = output.parameters.binary_data if output.parameters else None
             wanted[output.name] = binary if asked is None else asked
+        # A generic client names every output in the metadata, and gets those that there are.
+        names_all = len(wanted) == len(self._outputs)
+        for name, key in _PARAMETER_OF.items():
+            if name in wanted and name not in queried:
+                if not names_all:
+                    raise HttpError(422, f"output {quoted(name)} needs the parameter {quoted(key)}")
+                del wanted[name]
         return wanted
 
     def _parts(self, headers: Headers, body: bytes) -> tuple[InferRequest, Parts, int]:
@@ -251,6 +285,21 @@ class InferenceCodec:
             cells = partial(tensor.cells, data)
             parts[tensor.name] = RequestTensor(tensor.name, tensor.shape, cells)
         return request, parts, count
+
+
+def _query_parameters(given: dict[str, Any]) -> dict[str, Any]:
+    found = {name: value for name, value in given.items() if name in _QUERY_PARAMETERS}
+    # A word such as "debug" is the client's own parameter of that name.
+    if isinstance(level := found.get("level"), str) and not re.search(r"\d", level):
+        del found["level"]
+    # The protocol has no lists among its parameters, so some clients can only send text.
+    if isinstance(text := found.get("quantiles"), str):
+        try:
+            found["quantiles"] = [float(level) for level in text.split(",", MOST_QUANTILES)]
+        except ValueError:
+            wanted = f"1 to {MOST_QUANTILES} numbers with commas between them"
+            raise HttpError(422, f"quantiles must be {wanted}, not {quoted(text)}") from None
+    return found
 
 
 def _keys(parts: Parts, count: int) -> list[Any] | None:

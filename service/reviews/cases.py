@@ -122,19 +122,25 @@ def page_values(case: Case) -> dict[str, Any]:
 
 
 def _why(case: Case) -> str:
-    reason, cause = case.answer["reason"], ", ".join(case.answer.get("cause") or ())
+    reason, names = case.answer["reason"], case.answer.get("cause") or ()
+    cause = ", ".join(names)
     if reason == "invalid":
         return f"The model could not read this case, so it has no answer: {case.answer['detail']}."
     if reason == "novel":
         unlike = "This case is unlike those that the model learnt from"
         return unlike + f", above all in {cause}" * bool(cause) + ". Its answer may be far off."
     if reason is None:
-        return "The model accepted this case. It was picked at random, as a check."
+        widened = f" Its range is wider for a rare or new value in {cause}." * bool(cause)
+        return f"The model accepted this case. It was picked at random, as a check.{widened}"
     aleatoric, epistemic = (np.nansum(case.numbers(p) ** 2) for p in ("aleatoric", "epistemic"))
     noisy = aleatoric > epistemic
     source = "Cases like it vary a lot" if noisy else "It has seen few cases like it"
-    above_all = f", above all for {cause}" if cause else ""
-    return f"The model is too unsure of its answer{above_all}. {source}."
+    columns = case.input.column_names()
+    outputs = ", ".join(name for name in names if name not in columns)
+    inputs = ", ".join(name for name in names if name in columns)
+    above_all = f", above all for {outputs}" * bool(outputs)
+    look_at = f" The inputs that stand out: {inputs}." * bool(inputs)
+    return f"The model is too unsure of its answer{above_all}. {source}.{look_at}"
 
 
 def _text(cell: Any) -> str:

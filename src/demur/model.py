@@ -2,13 +2,13 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from demur.arrays import Singles
+from demur.arrays import Floats, Singles
 from demur.errors import DemurError
 from demur.inputs.columns import Rows
 from demur.io.files import PathLike, atomic_write, check_destination
@@ -18,6 +18,7 @@ from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs
 from demur.policy import Limits, check_defer_or_error, limits_for
 from demur.predictions import Predictions
+from demur.query import Query, query_for
 from demur.runtime.runner import Runner
 from demur.runtime.threads import in_parallel
 
@@ -75,6 +76,8 @@ class Model:
         names = self.graph.input.cause_names()
         self._answerer = Answerer(self.manifest.targets, calibration, policy, *names)
         self._rows_at_once = self.graph.layout.rows_at_once
+        # A file of format 1 holds only the two ends of its interval.
+        self.has_quantiles = len(calibration.curve_levels) > 2
 
     def __repr__(self) -> str:
         return f"<demur.Model {self.name!r} {self.version}: {self.manifest.method}, {self.device}>"
@@ -92,6 +95,9 @@ class Model:
         self,
         rows: Any,
         *,
+        level: float | None = None,
+        quantiles: Sequence[float] | Floats | float | None = None,
+        above: PerTarget | None = None,
         max_aleatoric: PerTarget | None = None,
         max_epistemic: PerTarget | None = None,
         max_uncertainty: PerTarget | None = None,
@@ -101,11 +107,15 @@ class Model:
 
         An image is a path, a file's bytes, a Pillow image or an array, alone or in a dict with
         a `box`. The three limits can only defer more than the model's own policy does.
+
+        `level` sets the coverage of `lower` and `upper`. `quantiles` asks for the field of that
+        name, and `above` for `probability_above`. None of these changes a decision.
         """
         check_defer_or_error("on_invalid", on_invalid)
         limits = self.limits(max_aleatoric, max_epistemic, max_uncertainty)
-        read = self.read(rows)
-        result = self.answer(read)
+        query = self.query(level, quantiles, above)
+        result = self.answer(self.read(rows), query is not None).queried(query)
+        result.release_buffer()
         if on_invalid == "error" and result.details:
             row = min(result.details)
             raise DemurError(f"instance {row}: {result.details[row]}")
@@ -118,14 +128,31 @@ class Model:
         asked = {"max_aleatoric": aleatoric, "max_epistemic": epistemic, "max_uncertainty": total}
         return limits_for(self.targets, self.graph.parts, **asked)
 
-    @np.errstate(all="ignore")
-    def answer(self, rows: Rows) -> Predictions:
-        if (count := len(rows.values)) > (step := self._rows_at_once):
-            starts = range(0, count, step)
-            return Predictions.join(
-                in_parallel(lambda at: self.answer(rows.between(at, at + step)), starts)
+    def query(self, level: Any, quantiles: Any, above: Any) -> Query | None:
+        """What a caller asks of the distribution, checked against this model."""
+        query = query_for(self.targets, level, quantiles, above)
+        if query is None or self.has_quantiles:
+            return query
+        if query != Query(self.calibration.level, None, None):
+            raise DemurError(
+                f"this model file holds only its {self.calibration.level * 100:g}% interval; "
+                "run `demur calibrate` on it to ask for another level, quantiles or above"
             )
-        return self._answerer.answer(self.graph.outputs(rows))
+        return None
+
+    @np.errstate(all="ignore")
+    def answer(self, rows: Rows, keep_distribution: bool = False) -> Predictions:
+        """`Predictions.queried` needs the distribution."""
+        if (count := len(rows.values)) > (step := self._rows_at_once):
+
+            def part(at: int) -> Predictions:
+                return self.answer(rows.between(at, at + step), keep_distribution)
+
+            return Predictions.join(in_parallel(part, range(0, count, step)))
+        result = self._answerer.answer(self.graph.outputs(rows))
+        if not keep_distribution:
+            result.distribution = None
+        return result
 
     @np.errstate(all="ignore")
     def head(self, rows: Any) -> dict[str, Singles]:

@@ -1,6 +1,6 @@
 """The options of scoring and of load tests, and those that several commands share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -33,7 +33,13 @@ class LimitOptions(Options, heading="Fixed limits, in the target's units"):
         return vars(self.only(LimitOptions))
 
 
-class ScoreOptions(Verbosity, DeviceOptions, ReadOptions, LimitOptions):
+class QueryOptions(Options, heading="The distribution"):
+    level: float | None = option(None, "Coverage of lower and upper.", usual="the model's")
+    quantiles: Sequence[float] | None = option(None, "Add these quantiles, such as 0.1,0.5,0.99.")
+    above: PerTarget | None = option(None, "Add the probability of exceeding this value.")
+
+
+class ScoreOptions(Verbosity, DeviceOptions, ReadOptions, LimitOptions, QueryOptions):
     model: "Model | Client | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
     out: PathLike = field(kw_only=False)

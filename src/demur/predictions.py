@@ -11,14 +11,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats, Indices
+from demur.manifest import interval_levels
 from demur.outputs.distribution import Distribution
 from demur.outputs.layouts import Layout
-from demur.policy import ACCEPTED, REASONS, UNCERTAIN, Limits, exceeded
+from demur.policy import ACCEPTED, INVALID, REASONS, UNCERTAIN, Limits, exceeded
+from demur.query import Query
 
 PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
 COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")
 NUMBERS = (*PER_TARGET, "novelty", *COVARIANCES)
-_ARRAYS, _BY_ROW = (*NUMBERS, "codes"), ("causes", "details", "review_ids")
+QUERIED = ("quantiles", "probability_above")
+"""The fields that an answer has only when a `Query` asks for them."""
+_ARRAYS, _BY_ROW = (*NUMBERS, "mean", *QUERIED, "codes"), ("causes", "details", "review_ids")
+_OPTIONAL = (*COVARIANCES, *QUERIED)
 _REASONS = np.array(REASONS, object)
 
 Value = float | list[Any] | None
@@ -26,7 +31,10 @@ Covariance = list[Any] | None
 
 
 class Answer(msgspec.Struct, omit_defaults=True, gc=False):
-    """One instance's answer. The first five are numbers, lists by target, [joint][axis] or maps."""
+    """One instance's answer. The first five are numbers, lists by target, [joint][axis] or maps.
+
+    So are `mean` and `probability_above`. `quantiles` has a list in place of each number.
+    """
 
     prediction: Value
     aleatoric: Value
@@ -36,11 +44,14 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     novelty: float | None
     defer: bool
     reason: str | None
+    mean: Value = None
     cause: list[str] | None = None
     detail: str | None = None
     aleatoric_covariance: Covariance = None
     epistemic_covariance: Covariance = None
     review_id: str | None = None
+    quantiles: list[Any] | None = None
+    probability_above: Value = None
 
 
 class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
@@ -76,7 +87,12 @@ class Predictions:
     """The model's certificate covers these decisions."""
     layout: Layout
     mean: Floats | None = None
+    """The expected value, from a table model. `prediction` is the median."""
     distribution: Distribution | None = None
+    """Kept only until a query has been answered."""
+    quantiles: Floats | None = None
+    """Its last axis has the quantiles, in the order asked."""
+    probability_above: Floats | None = None
     review_ids: dict[int, str] = field(default_factory=dict)
     positions: Indices | None = None
     """Of a part: where each of its rows is in the whole."""
@@ -99,7 +115,7 @@ class Predictions:
 
     @functools.cached_property
     def cause(self) -> NDArray[np.object_]:
-        """The columns or targets responsible for a deferral, where some stand out."""
+        """The targets or columns that stand out in a deferral, or that widened an answer."""
         return self._scatter(self.causes)
 
     @functools.cached_property
@@ -145,6 +161,8 @@ class Predictions:
                 parts[name] = {
                     new: by_row[old] for new, old in enumerate(rows.tolist()) if old in by_row
                 }
+        if self.distribution is not None:
+            parts["distribution"] = self.distribution.take(rows)
         return replace(self, **parts)
 
     @classmethod
@@ -160,7 +178,37 @@ class Predictions:
             whole[name] = {
                 start + row: value for start, by_row in pairs for row, value in by_row.items()
             }
+        if distributions := [part.distribution for part in parts if part.distribution]:
+            whole["distribution"] = _joined(distributions)
         return replace(parts[0], **whole)
+
+    @np.errstate(all="ignore")
+    def queried(self, query: Query | None) -> Self:
+        """With the interval, quantiles and probabilities that were asked for."""
+        if query is None:
+            return self
+        if (distribution := self.distribution) is None:
+            raise RuntimeError("these answers were made without their distribution")
+        shape, invalid = self.prediction.shape, self.codes == INVALID
+        fields: dict[str, Any] = {}
+        if query.level is not None:
+            ends = distribution.quantiles(interval_levels(query.level))
+            fields["lower"], fields["upper"] = ends.reshape(2, *shape)
+        if query.quantiles is not None:
+            values = np.moveaxis(distribution.quantiles(query.quantiles), 0, -1)
+            fields["quantiles"] = values.reshape(*shape, len(query.quantiles))
+        if query.above is not None:
+            values = np.array([query.above.get(target, np.nan) for target in self.targets])
+            fields["probability_above"] = distribution.probability_above(values).reshape(shape)
+        for values in fields.values():
+            values[invalid] = np.nan
+        return replace(self, distribution=None, **fields)
+
+    def release_buffer(self) -> None:
+        """These fields start as views of one array, which may hold a hundred more numbers a row."""
+        self.prediction = self.prediction.copy()
+        self.lower, self.upper = self.lower.copy(), self.upper.copy()
+        self.mean = None if self.mean is None else self.mean.copy()
 
     def tightened(self, limits: Limits) -> Self:
         """Also defers what passes the limits. That voids the certificate: risk is not monotone."""
@@ -168,7 +216,9 @@ class Predictions:
             return self
         over = exceeded(self, limits, len(self.targets))
         newly = over.any(axis=1) & (self.codes == ACCEPTED)
-        causes = self.causes | self.layout.causes(self, self.targets, over, newly)
+        causes = dict(self.causes)
+        for row, names in self.layout.causes(self, self.targets, over, newly).items():
+            causes[row] = names + causes.get(row, [])
         codes = np.where(newly, UNCERTAIN, self.codes).astype(np.uint8)
         return replace(self, codes=codes, causes=causes, certified=False)
 
@@ -186,6 +236,7 @@ class Predictions:
                 self.novelty.tolist(),
                 map(bool, codes),
                 map(REASONS.__getitem__, codes),
+                nothing if self.mean is None else self.mean.tolist(),
             )
         )
         for row, cause in self.causes.items():
@@ -194,10 +245,10 @@ class Predictions:
             answers[row].detail = detail
         for row, review_id in self.review_ids.items():
             answers[row].review_id = review_id
-        for name in COVARIANCES:
-            if (matrices := getattr(self, name)) is not None:
-                for answer, matrix in zip(answers, matrices.tolist(), strict=True):
-                    setattr(answer, name, matrix)
+        for name in _OPTIONAL:
+            if (values := getattr(self, name)) is not None:
+                for answer, value in zip(answers, values.tolist(), strict=True):
+                    setattr(answer, name, value)
         return answers
 
     def to_dicts(self) -> list[dict[str, Any]]:
@@ -209,3 +260,12 @@ class Predictions:
         for row, value in by_row.items():
             values[row] = value
         return values
+
+
+def _joined(parts: Sequence[Distribution]) -> Distribution:
+    arrays: dict[str, Any] = {
+        name: np.concatenate([getattr(part, name) for part in parts])
+        for name in ("location", "spread", "ladder", "windows")
+        if getattr(parts[0], name) is not None
+    }
+    return replace(parts[0], **arrays)

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from demur.arrays import Floats
 from demur.client.client import Client
 from demur.client.transport import is_url
 from demur.errors import DemurError, Unreachable, listed, quoted, suggestion
@@ -24,11 +25,14 @@ from demur.io.tables.table import Batch, Table
 from demur.io.tables.writing import format_of, open_writer
 from demur.keywords import takes
 from demur.model import Model, load
-from demur.options import ScoreOptions
+from demur.options import QueryOptions, ScoreOptions
 from demur.policy import REASONS
 from demur.predictions import COVARIANCES, PER_TARGET, Predictions
+from demur.query import Query
 from demur.runtime.threads import ahead
 from demur.text.progress import notice, progress_bar, say_some
+
+CLASH_PREFIX = "model_"
 
 
 @dataclass
@@ -66,11 +70,20 @@ def score(options: ScoreOptions) -> Scored:
             loaded = model if isinstance(model, Model) else load(model, options.device)
             source = stack.enter_context(_local_answers(loaded, options))
         table, has_reviews = source.table, source.has_reviews
-        _refuse_clashes(table, _answer_columns(source.empty, prefix, has_reviews))
+        _refuse_clashes(table, usual := _answer_columns(source.empty, prefix, has_reviews))
+        wanted = [prefix + name for name in _distribution_columns(source.empty, source.query)]
+        names = _free_names(wanted, [*table.names, *(column.name for column in usual)])
+        for old, new in zip(wanted, names, strict=True):
+            if new != old:
+                text = f"{table.label} already has {quoted(old)}, so the model's is {quoted(new)}."
+                notice(text, options.quiet)
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
         advance = stack.enter_context(progress_bar("Scoring", options.quiet))
         for batch, result in source.answers:
-            frame = batch.frame.hstack(_answer_columns(result, prefix, has_reviews))
+            more = zip(names, _distribution_columns(result, source.query).values(), strict=True)
+            columns = _answer_columns(result, prefix, has_reviews)
+            columns += [pl.Series(name, values, nan_to_null=True) for name, values in more]
+            frame = batch.frame.hstack(columns)
             parts = (
                 [frame] if deferred is None else map(frame.filter, (~result.defer, result.defer))
             )
@@ -92,37 +105,44 @@ class _Answers(NamedTuple):
     answers: Iterator[tuple[Batch, Predictions]]
     empty: Predictions
     """Shows which fields the answers have."""
+    query: Query | None
     has_reviews: bool = False
 
 
 @contextlib.contextmanager
 def _local_answers(model: Model, options: ScoreOptions) -> Iterator[_Answers]:
     data, checked = options.data, model.limits(*options.maxima.values())
+    query = model.query(options.level, options.quantiles, options.above)
+
+    def predict(rows: Rows) -> Predictions:
+        return model.answer(rows, query is not None).queried(query).tightened(checked)
 
     def answer(item: tuple[Batch, Rows]) -> tuple[Batch, Predictions]:
-        return item[0], model.answer(item[1]).tightened(checked)
+        return item[0], predict(item[1])
 
     with model.manifest.input.open(data, options, model.manifest.bytes_per_instance) as source:
         batches = ((batch, source.read(batch)) for batch in source.table.batches)
-        yield _Answers(source.table, ahead(answer, batches), model.predict([]))
+        yield _Answers(source.table, ahead(answer, batches), predict(model.read([])), query)
 
 
 @contextlib.contextmanager
 def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]:
     data, run = options.data, options.idempotency_key
+    asked: dict[str, Any] = vars(options.only(QueryOptions))
     try:
         model = client.describe()
     except Unreachable as error:
-        failure = error
-        empty = client.unanswered(failure, 0)
+        failure, query = error, client.query(**asked)
+        empty = client.unanswered(failure, 0, query)
         with open_listing(list_images(data, options), data, options) as table:
-            answers = ((b, client.unanswered(failure, len(b.frame))) for b in table.batches)
-            yield _Answers(table, answers, empty, True)
+            answers = ((b, client.unanswered(failure, len(b.frame), query)) for b in table.batches)
+            yield _Answers(table, answers, empty, query, True)
         return
-    parameters = client.parameters(**options.maxima)
+    parameters, query = client.parameters(**options.maxima), client.query(**asked)
 
     def answer(item: tuple[Batch, Outgoing]) -> tuple[Batch, Predictions]:
-        return item[0], client.send(item[1], parameters, run and f"{run} {item[0].numbers[:1]}")
+        key = run and f"{run} {item[0].numbers[:1]}"
+        return item[0], client.send(item[1], parameters, query, key)
 
     with model.input.open(data, options, model.bytes_per_instance) as source:
         table, column = source.table, _key_column(source.table, options.key)
@@ -132,7 +152,8 @@ def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]
             return rows if column is None else rows._replace(keys=batch.frame[column].to_list())
 
         batches = ((batch, outgoing(batch)) for batch in table.batches)
-        yield _Answers(table, ahead(answer, batches), client.predict([]), model.reviews)
+        empty = client.predict([], **asked)
+        yield _Answers(table, ahead(answer, batches), empty, query, model.reviews)
 
 
 def _key_column(table: Table, key: str | None) -> str | None:
@@ -173,6 +194,34 @@ def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list
     ]
     columns += [pl.Series("review_id", result.review_id.tolist(), pl.String)] if has_reviews else []
     return [column.alias(prefix + column.name) for column in columns]
+
+
+def _distribution_columns(result: Predictions, query: Query | None) -> dict[str, Floats]:
+    """They follow the other columns, whose positions then do not depend on the model or query."""
+    fields = {"mean": result.mean}
+    if query and query.quantiles and result.quantiles is not None:
+        names = (f"quantile_{level}" for level in query.quantiles)
+        fields |= zip(names, np.moveaxis(result.quantiles, -1, 0), strict=True)
+    fields["probability_above"] = result.probability_above
+    given = {name: values for name, values in fields.items() if values is not None}
+    if len(result.targets) == 1:
+        return given
+    return {
+        f"{site}{target}_{name}": values[*place, at]
+        for name, values in given.items()
+        for site, place in result.layout.column_prefixes().items()
+        for at, target in enumerate(result.targets)
+    }
+
+
+def _free_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:
+    taken, names = set(map(fold, present)), []
+    for name in wanted:
+        while fold(name) in taken:
+            name = CLASH_PREFIX + name
+        taken.add(fold(name))
+        names.append(name)
+    return names
 
 
 def _refuse_clashes(table: Table, answers: list[pl.Series]) -> None:

@@ -21,7 +21,7 @@ def test_a_reply_has_the_documented_shape(predict, model):
     reply = predict({"instances": rows}).json()
     answers = model.predict(rows).to_dicts()
     assert reply == {"model": "braking", "version": model.version, "predictions": answers}
-    assert list(answers[0]) == [*FIELDS, "defer", "reason"]
+    assert list(answers[0]) == [*FIELDS, "defer", "reason", "mean"]
     assert (answers[1]["reason"], answers[1]["cause"]) == ("novel", ["speed_kmh"])
 
 

@@ -27,11 +27,14 @@ class PerTarget(click.ParamType[Any]):
         return {name.strip(): self._each.convert(amount, param, ctx) for name, _, amount in pairs}
 
 
-class Counts(click.ParamType[Any]):
+class CommaSeparated(click.ParamType[Any]):
     name = "n[,n]"
 
+    def __init__(self, each: click.ParamType[Any]) -> None:
+        self._each = each
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        return tuple(click.INT.convert(count, param, ctx) for count in value.split(","))
+        return tuple(self._each.convert(item, param, ctx) for item in value.split(","))
 
 
 class GroupedCommand(click.Command):
@@ -58,7 +61,9 @@ def declared(kind: type[keywords.Options], first: Sequence[str] = (), env: str =
             elif choices := keywords.choices_of(field):
                 details = {"type": click.Choice(choices)}
             elif tuple in types:
-                details = {"type": Counts()}
+                details = {"type": CommaSeparated(click.INT)}
+            elif types.get(Sequence) == (float,):
+                details = {"type": CommaSeparated(click.FLOAT)}
             elif each and Mapping in types:
                 details = {"type": PerTarget(each)}
             details |= {"default": field.default, "show_default": field.default != ""}

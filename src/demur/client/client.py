@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from pydantic import ValidationError, model_validator
 
+from demur.arrays import Floats
 from demur.client.transport import Connection, model_path
 from demur.errors import DemurError, Unreachable
 from demur.inputs.base import Outgoing, collected, is_frame
@@ -22,7 +23,8 @@ from demur.methods import METHODS
 from demur.options import PerTarget
 from demur.outputs.layouts import Numbers
 from demur.policy import INVALID, REASONS, check_defer_or_error, limits_for
-from demur.predictions import COVARIANCES, NUMBERS, Answer, Predictions, PredictReply
+from demur.predictions import COVARIANCES, PER_TARGET, Answer, Predictions, PredictReply
+from demur.query import Query, query_for
 
 # Room in a body for what surrounds the instances.
 ENVELOPE_BYTES = 4_096
@@ -99,6 +101,9 @@ class Client:
         rows: Any,
         *,
         keys: Sequence[Any] | None = None,
+        level: float | None = None,
+        quantiles: Sequence[float] | Floats | float | None = None,
+        above: PerTarget | None = None,
         max_aleatoric: PerTarget | None = None,
         max_epistemic: PerTarget | None = None,
         max_uncertainty: PerTarget | None = None,
@@ -116,7 +121,7 @@ class Client:
         try:
             model = self.describe()
         except Unreachable as error:
-            return self.unanswered(error, _count(rows))
+            return self.unanswered(error, _count(rows), self.query(level, quantiles, above))
         outgoing = model.input.outgoing(rows)
         if keys is not None:
             if len(keys := list(keys)) != len(outgoing.keys):
@@ -131,7 +136,7 @@ class Client:
             max_uncertainty=max_uncertainty,
         )
         parameters |= {"dry_run": dry_run, "on_invalid": on_invalid}
-        return self.send(outgoing, parameters, idempotency_key)
+        return self.send(outgoing, parameters, self.query(level, quantiles, above), idempotency_key)
 
     def review(self, review_id: str) -> dict[str, Any]:
         """Its `status` is open, accepted, corrected, rejected or cancelled."""
@@ -161,15 +166,31 @@ class Client:
         given = {name: limit for name, limit in limits.items() if limit is not None}
         return {"on_invalid": "defer"} | given
 
+    def query(self, level: Any, quantiles: Any, above: Any) -> Query | None:
+        """Until the service has described its model, any name is taken for a target's."""
+        if self._described is not None:
+            targets = [target.name for target in self._described.targets]
+        else:
+            targets = list(map(str, above)) if isinstance(above, Mapping) else ["target"]
+        return query_for(targets, level, quantiles, above)
+
     def send(
-        self, outgoing: Outgoing, parameters: dict[str, Any], idempotency_key: str | None
+        self,
+        outgoing: Outgoing,
+        parameters: dict[str, Any],
+        query: Query | None,
+        idempotency_key: str | None,
     ) -> Predictions:
         model, certified = self.describe(), []
         answers: list[Answer] = []
         stem = hashlib.sha256((idempotency_key or uuid.uuid4().hex).encode()).hexdigest()[:32]
+        most = min(model.max_instances, model.input.instances_per_request)
+        if query is not None:
+            parameters = parameters | {k: v for k, v in vars(query).items() if v is not None}
+            most = min(most, max(1, query.most_instances(model.layout.count)))
         path, envelope = f"{model_path(model.name)}:predict", _encode(parameters)
         try:
-            for chunk in _chunks(outgoing, model):
+            for chunk in _chunks(outgoing, most, model.max_body_bytes):
                 body = b'{"instances":[%s],"parameters":%s}' % (b",".join(chunk), envelope)
                 headers = {"Idempotency-Key": f"{stem}-{len(answers)}"}
                 reply = self._connection.ask(path, body, headers, PredictReply)
@@ -178,22 +199,21 @@ class Client:
                 answers += reply.predictions
                 certified.append(reply.certified)
         except Unreachable as error:
-            answers += self.unanswered(error, len(outgoing.keys) - len(answers)).answers()
+            answers += self.unanswered(error, len(outgoing.keys) - len(answers), None).answers()
         for row, problem in outgoing.problems.items():
             answers[row].reason, answers[row].detail = "invalid", str(problem)
             answers[row].cause = [problem.column] if problem.column else None
-        return _gathered(answers, model, bool(certified) and all(certified))
+        return _gathered(answers, model, query, bool(certified) and all(certified))
 
-    def unanswered(self, error: Unreachable, count: int) -> Predictions:
+    def unanswered(self, error: Unreachable, count: int, query: Query | None) -> Predictions:
         if not self._defers:
             raise error
         answer = Answer(None, None, None, None, None, None, True, "invalid", detail=str(error))
-        return _gathered([answer] * count, self._described, False)
+        return _gathered([answer] * count, self._described, query, False)
 
 
-def _chunks(outgoing: Outgoing, model: Described) -> Iterator[list[bytes]]:
-    most = min(model.max_instances, model.input.instances_per_request)
-    room, size = model.max_body_bytes - ENVELOPE_BYTES, 0
+def _chunks(outgoing: Outgoing, most: int, max_body_bytes: int) -> Iterator[list[bytes]]:
+    room, size = max_body_bytes - ENVELOPE_BYTES, 0
     chunk: list[bytes] = []
     for row, (instance, key) in enumerate(zip(outgoing.instances, outgoing.keys, strict=True)):
         # A column may itself be called key.
@@ -211,7 +231,9 @@ def _chunks(outgoing: Outgoing, model: Described) -> Iterator[list[bytes]]:
         yield chunk
 
 
-def _gathered(answers: list[Answer], model: Described | None, certified: bool) -> Predictions:
+def _gathered(
+    answers: list[Answer], model: Described | None, query: Query | None, certified: bool
+) -> Predictions:
     """Without the model's description, each field is one NaN for each row."""
     targets = [target.name for target in model.targets] if model else ["target"]
     layout = model.layout if model else Numbers()
@@ -222,18 +244,22 @@ def _gathered(answers: list[Answer], model: Described | None, certified: bool) -
         np.uint8,
     )
     valid = np.flatnonzero(codes != INVALID).tolist()
-    numbers: dict[str, Any] = {}
-    for name in NUMBERS:
-        part = name.partition("_")[0]
-        if (part in ("aleatoric", "epistemic") and part not in parts) or (
-            name in COVARIANCES and not (model and model.multivariate)
-        ):
-            numbers[name] = None
-            continue
-        axes = () if name == "novelty" else (*shape, len(targets)) if name in COVARIANCES else shape
+    shapes = dict.fromkeys(("prediction", "lower", "upper", *parts), shape) | {"novelty": ()}
+    if model and model.multivariate:
+        shapes |= {f"{part}_covariance": (*shape, len(targets)) for part in parts}
+    if model is None or model.targets[0].has_mean:
+        shapes["mean"] = shape
+    if query and query.quantiles:
+        shapes["quantiles"] = (*shape, len(query.quantiles))
+    if query and query.above:
+        shapes["probability_above"] = shape
+    numbers: dict[str, Any] = dict.fromkeys((*PER_TARGET, *COVARIANCES))
+    for name, axes in shapes.items():
         numbers[name] = np.full((len(answers), *axes), np.nan)
-        if valid:
-            numbers[name][valid] = [getattr(answers[row], name) for row in valid]
+        # A model that has since been swapped for an older one gives no mean.
+        rows = [r for r in valid if answers[r].mean is not None] if name == "mean" else valid
+        if rows:
+            numbers[name][rows] = [getattr(answers[row], name) for row in rows]
     return Predictions(
         targets,
         codes=codes,
