@@ -180,10 +180,10 @@ def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
     batcher, replies = batcher_of(folder / "braking.onnx"), Recorder()
     model, answer = batcher.model, batcher.model.answer
 
-    def fail_on_66(rows):
+    def fail_on_66(rows, *more):
         if (rows.values == 66).any():
             raise RuntimeError("the device failed")
-        return answer(rows)
+        return answer(rows, *more)
 
     async def ask():
         for speed in (50, 66, 70):

@@ -125,7 +125,8 @@ def test_retries_and_hostile_text(braking, database):
             for name, v in (WILD | {"key": "by-tensor"}).items()
         ]
         outputs = call(server, "/v2/models/braking/infer", {"inputs": tensors}).json()["outputs"]
-        found = review(server, outputs[-1]["data"][0])
+        assert [output["name"] for output in outputs[-2:]] == ["review_id", "mean"]
+        found = review(server, outputs[-2]["data"][0])
         assert (found["key"], found["instance"]) == ("by-tensor", WILD)
 
 
