@@ -64,11 +64,13 @@ def python_for(server: str) -> str:
 
 
 @contextlib.contextmanager
-def running(server: str, command: str, model: Path) -> Iterator[str]:
+def running(
+    server: str, command: str, model: Path, checkout: Path = PEERS.parents[1]
+) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [part.format(model=model, port=port) for part in command.split()]
-    variables = {"MODEL": str(model), "PYTHONPATH": f"{PEERS}:{PEERS.parents[1] / 'src'}"}
+    variables = {"MODEL": str(model), "PYTHONPATH": f"{PEERS}:{checkout / 'src'}"}
     variables |= {"DO_NOT_TRACK": "1", "OTEL_SDK_DISABLED": "true", "OPENBLAS_NUM_THREADS": "1"}
     if arguments[0].endswith(".py"):
         arguments[0] = str(PEERS / arguments[0])
@@ -95,16 +97,19 @@ def body_for(route: str, rows: pl.DataFrame) -> bytes:
     return json.dumps({"inputs": [tensor | {"data": rows.to_numpy().ravel().tolist()}]}).encode()
 
 
-def check_answers(url: str, body: bytes, expected: np.ndarray) -> None:
-    """Waits for the server, and makes sure that it does the real work."""
+def first_reply(url: str, body: bytes) -> dict:
+    """Waits for the server."""
     base, path = re.match(r"(http://[^/]+)/(.*)", url).groups()
     for _ in range(300):
         with contextlib.suppress(demur.DemurError):
-            reply = Connection(base, retries=0).ask("/" + path, body)
-            break
+            return Connection(base, retries=0).ask("/" + path, body)
         time.sleep(0.1)
-    else:
-        raise RuntimeError(f"{url} did not answer; see {common.RESULTS / 'server.log'}")
+    raise RuntimeError(f"{url} did not answer; see {common.RESULTS / 'server.log'}")
+
+
+def check_answers(url: str, body: bytes, expected: np.ndarray) -> None:
+    """Makes sure that the server does the real work."""
+    reply = first_reply(url, body)
     answers = [answer["prediction"] for answer in reply.get("predictions", [])]
     np.testing.assert_allclose(answers or reply["outputs"][0]["data"], expected, rtol=1e-4)
 

@@ -34,7 +34,7 @@ def made_once(make):
 def folder(folder):
     """Three exported models, with the table that two of them were trained on."""
     table = folder / "braking.csv"
-    braking(4_000).drop("noise_m").write_csv(table)
+    braking(4_000, seed=7).drop("noise_m").write_csv(table)
     demur.train(table, folder / "braking.onnx", quiet=True)
     demur.train(table, folder / "sampled.onnx", method="map", epochs=25, quiet=True)
     demur.train(plane(2_000), folder / "plane.onnx", epochs=25, quiet=True)

@@ -12,6 +12,9 @@ import polars as pl
 from benchmarks import common, intervals
 from benchmarks.peers import released
 from benchmarks.untidy import tables
+from demur.io.tables.options import ReadOptions
+from demur.training.options import ColumnOptions, FitOptions
+from demur.training.tasks.detect import open_for_training
 
 LEVELS = np.arange(1, 20) / 20
 
@@ -62,6 +65,17 @@ def measure(data: Path, checkout: Path, who: str, case: str, part: str | int, se
             "up_to": (truth[:, None] <= asked.quantiles).mean(axis=0),
         }
     return {name: np.asarray(value).tolist() for name, value in result.items()}
+
+
+def false_alarm(data: Path, table: str, order: str, seed: int) -> common.Result:
+    """Whether any dependence is reported for independent rows, shuffled or sorted by the target."""
+    frame = tables.read(data / f"uci/{table}.csv").unique(maintain_order=True)
+    frame = frame.sample(min(len(frame), 10_000), shuffle=True, seed=seed)
+    if order == "sorted":
+        frame = frame.sort(frame.columns[-1], maintain_order=True)
+    asked = ColumnOptions()
+    task = open_for_training(frame, None, asked, FitOptions(), ReadOptions(), lambda text: None)
+    return {"found": task.dependence(asked, seed, training=True).words}
 
 
 def released_answers(checkout: Path, train: pl.DataFrame, test: pl.DataFrame, seed: int):

@@ -110,6 +110,9 @@ class Calibration(Record):
     quantile: list[float] = Field(description="Half the interval, in total standard deviations.")
     curve_levels: list[Share]
     curve: list[list[float]] = Field(description="A residual's score at each of those levels.")
+    refutes_ladder: bool = Field(
+        default=False, description="The curve is far from the ladder's own, so moments follow it."
+    )
     new_group_scale: list[PositiveFloat] | None = Field(
         default=None, description="Widens the answers for a group that training did not have."
     )

@@ -75,7 +75,9 @@ class Model:
         self.targets = [target.name for target in self.manifest.targets]
         names = self.graph.input.cause_names()
         self._answerer = Answerer(self.manifest.targets, calibration, policy, *names)
-        self._rows_at_once = self.graph.layout.rows_at_once
+        self._rows_at_once = min(
+            self.graph.layout.rows_at_once, self._answerer.postprocessor.most_rows
+        )
         # A file of format 1 holds only the two ends of its interval.
         self.has_quantiles = len(calibration.curve_levels) > 2
 

@@ -39,18 +39,17 @@ class Decider:
         """
         scores, layout = estimate.standard_uncertainty, estimate.layout
         if self._policy.tolerance is not None:
-            # By the local slope: the moments depend on the labels that certify the threshold.
-            centre, windows = estimate.prediction, estimate.distribution.windows
-            spread = estimate.distribution.spread * estimate.distribution.units.slope(
-                centre, windows
-            )
-            scores = spread * self._weights / self.allowed_error(centre, layout, windows)
+            centre, distribution = estimate.prediction, estimate.distribution
+            allowed = self.allowed_error(centre, layout, distribution.windows)
+            scores = distribution.rough_deviation(centre) * self._weights / allowed
         return layout.score(scores)
 
     def ranking(self, estimate: Estimate) -> Floats:
         """[rows]: the higher, the sooner a row is deferred as uncertain."""
         limits = self._policy.limits.items()
-        shares = [getattr(estimate, part) / np.array(largest, float) for part, largest in limits]
+        shares = [
+            getattr(estimate, part) / np.array(most, float).clip(1e-20) for part, most in limits
+        ]
         scores = np.fmax.reduce(shares) if shares else self.scores(estimate)
         return np.asarray(np.fmax.reduce(scores.reshape(len(scores), -1), axis=1))
 

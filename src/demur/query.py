@@ -10,7 +10,7 @@ import numpy as np
 from demur.errors import DemurError, quoted
 from demur.outputs.layouts import per_target
 
-# A calibration's curve is flat beyond these levels.
+# No table has enough held-out rows to calibrate beyond these levels.
 LOWEST_QUANTILE, HIGHEST_QUANTILE, HIGHEST_LEVEL = 0.001, 0.999, 0.998
 MOST_QUANTILES = 100
 # Instances times joints or pixels times quantiles, in one reply of the service.

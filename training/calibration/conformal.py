@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, special
+from scipy import optimize, special, stats
 
 from demur.arrays import Codes, Flags, Floats
 from demur.errors import DemurError, quoted
 from demur.manifest import Calibration, Target, interval_levels
-from demur.outputs.distribution import logit, scores_of, widened
+from demur.outputs.distribution import expit, logit, scores_of, widened
 from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.outputs.units import Units
 from demur.training.calibration.curve import (
@@ -32,6 +32,8 @@ LEAST_DOF_PILED = 30.0
 SCALE_PRIOR, BALANCE_PRIOR, DOF_PRIOR = 0.12, 0.4, 1.5
 # The independent periods that a backtest is taken to hold.
 DRIFT_PERIODS = 30
+# The Cramer-von Mises statistic of a sound ladder passes this with a chance of 0.1%.
+REFUTED = 1.17
 
 
 class Spread(NamedTuple):
@@ -77,13 +79,14 @@ def fit_calibration(
     residual, levels = residuals(targets, outputs, truth), curve_levels(level)
     drifts = outputs.horizon is not None
     shared: dict[str, Any] = {
+        "refutes_ladder": False,
         "drift_rate": drift_rate,
         "drift_scale": [1.0] * len(targets) if drifts else None,
     }
     stretch = outputs.stretch(Calibration.model_construct(**shared))
     errors = residual if stretch is None else residual / stretch
     variances, new = _variances(outputs), _new_groups(outputs, roles, level)
-    roles, ordinary = outputs.layout.per_site(roles), outputs.layout.per_site(~new)
+    roles, ordinary = map(outputs.layout.per_site, (roles, ~new & ~_widened(outputs, roles, level)))
     ladder = None if outputs.ladder is None else widened(outputs.ladder, np.sqrt(variances[1]))
     tuned, final, curves = [], [], []
     for at, target in enumerate(targets):
@@ -113,6 +116,10 @@ def fit_calibration(
             scores = scores_of(error[known], error[known], ladder[known, at])
             assumed, signed = logit(levels), not drifts
             instances = _effective(certify, roles) * known.sum() / max(certify.sum(), 1)
+            misfit = (
+                stats.cramervonmises(expit(scores), "uniform").statistic if len(scores) > 1 else 0
+            )
+            shared["refutes_ladder"] |= bool(misfit > REFUTED)
         curves.append(fit_curve(scores, levels, instances, signed, assumed))
 
     # A backtest's errors are larger for want of knowledge, and not for more noise.
@@ -179,6 +186,12 @@ def _new_groups(outputs: Outputs, roles: Codes, level: float) -> Flags:
     return new & (fewest >= rows_for_level(level))
 
 
+def _widened(outputs: Outputs, roles: Codes, level: float) -> Flags:
+    """Rows that are wide on purpose. Counted in, they would let the others be too narrow."""
+    wide = np.zeros(len(outputs), bool) if outputs.widening is None else outputs.widening > 1
+    return wide & (np.sum(~wide & (roles >= CERTIFY)) >= 3 * rows_for_level(level))
+
+
 def _new_group_scales(
     targets: Sequence[Target],
     calibration: Calibration,
@@ -192,16 +205,20 @@ def _new_group_scales(
     needed = np.abs(residual / np.where(residual < 0, *ends))
     # What a large level's renaming needs is not taken back.
     least = 1.0 if np.any(np.asarray(outputs.widening)[new] > 1) else 0.1
-    return [
-        max(least, conformal_quantile(of_target[rows], calibration.level, _effective(rows, roles)))
-        for of_target in needed.T
-        for rows in [new & np.isfinite(of_target)]
-    ]
+    scales = []
+    for of_target in needed.T:
+        rows = new & np.isfinite(of_target)
+        # A new group's rows all miss by its offset, so they are more alike than most.
+        instances = _effective(rows, roles, alike=0.75)
+        scales.append(max(least, conformal_quantile(of_target[rows], calibration.level, instances)))
+    return scales
 
 
-def _effective(flags: Flags, roles: Codes) -> float:
+def _effective(flags: Flags, roles: Codes, alike: float = 0.5) -> float:
     """Rows of groups count for more than the groups, and for less than independent rows."""
-    return math.sqrt(_instances(flags) * max(1, _instances(flags & (roles == TRIAL))))
+    return float(
+        _instances(flags) ** (1 - alike) * max(1, _instances(flags & (roles == TRIAL))) ** alike
+    )
 
 
 def total_covariance(outputs: Outputs, calibration: Calibration) -> Floats | None:

@@ -9,7 +9,8 @@ from demur.arrays import Floats
 from demur.manifest import interval_levels
 from demur.outputs.distribution import expit, logit
 
-LOGITS = np.arange(-28, 29) / 4
+# Close together where held-out rows can tell levels apart, and then out to one in a million.
+LOGITS = np.r_[-14, -11, -9, np.arange(-28, 29) / 4, 9, 11, 14]
 # A symmetric sample passes this with a chance of about 1%.
 ASYMMETRIC = 2.8
 FEWEST_FOR_EACH_TAIL = 40

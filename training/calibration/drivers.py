@@ -3,24 +3,26 @@
 from collections.abc import Sequence
 
 import numpy as np
+from scipy.sparse.linalg import lsqr
 
 from demur.arrays import Floats, Indices
 from demur.manifest import Drivers
 
 RIDGE = 0.01
+# Scores this far below the median, as logarithms, are all alike: none of them is deferred.
+LEAST = 1.5
 
 
 def fit_drivers(
     inputs: Floats, scores: Floats, owners: Indices, names: Sequence[str], date: str | None
 ) -> Drivers:
     """`owners` is the column behind each input. Each term is zero on average."""
-    logs = np.log(np.clip(scores, *np.quantile(scores, [0.01, 0.995])).clip(1e-30, 1e30))
+    logs = np.log(np.nan_to_num(scores).clip(1e-30, 1e30))
+    logs = logs.clip(np.quantile(logs, 0.5) - LEAST, np.quantile(logs, 0.995))
     features = np.hstack([inputs, np.square(inputs)])
     centre, spread = features.mean(axis=0), features.std(axis=0) + 0.05
     standard, ridge = (features - centre) / spread, RIDGE * len(inputs)
-    # Through the singular values, so that a wide table costs no more than its rows do.
-    left, values, right = np.linalg.svd(standard, full_matrices=False)
-    weights = right.T @ (values / (values**2 + ridge) * (left.T @ (logs - logs.mean()))) / spread
+    weights = lsqr(standard, logs - logs.mean(), damp=ridge**0.5)[0] / spread
     linear, square = weights.reshape(2, -1).round(5).tolist()
     order = np.argsort(owners, kind="stable")
     columns, starts = np.unique(owners[order], return_index=True)

@@ -77,6 +77,10 @@ def fit_policy(
         passed |= others.certified
         changes["new_group_threshold"] = others.threshold * others.certified
         changes["threshold"] *= known.certified or not passed
+    if outputs.horizon is not None:
+        # Scores grow past any that were tried. There, the model's own chance of a miss decides.
+        largest = max(scores[np.isfinite(scores)].max(initial=0), 1 / stats.norm.isf(risk / 2))
+        changes = {name: min(threshold, float(largest)) for name, threshold in changes.items()}
     stale = split is not None and split.stale and not split.backtest
     status = "backtest" if split is not None and split.backtest else "certified"
     changes["status"] = status if passed and not stale else "uncertified"

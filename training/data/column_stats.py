@@ -4,14 +4,14 @@ import numpy as np
 from scipy import stats
 
 from demur.arrays import Flags, Floats, Indices, Singles
-from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn
+from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows
 from demur.inputs.encoding import CYCLES, Encoder
 from demur.io.tables.cells import DAY
 from demur.training.data.column_types import FEWEST_OF_A_LEVEL
 
 # In standard deviations: where a column without a long tail starts to be compressed.
 KNEE = 4.0
-MOST_GROUP_INPUTS = 128
+MOST_GROUP_INPUTS, MOST_ADJUSTED, RIDGE = 128, 200, 10.0
 SKEWED, EVEN = 1.0, 0.5
 STRAY_SHARE, MARGINS = 0.005, (0.1, 0.5)
 
@@ -52,19 +52,50 @@ def trimmed(values: Floats) -> Floats:
 
 
 def encode_out_of_fold(
-    inputs: Singles, encoder: Encoder, values: Floats, target_ranks: Floats, fold: Indices
+    inputs: Singles,
+    encoder: Encoder,
+    values: Floats,
+    target_ranks: Floats,
+    fold: Indices,
+    group_ranks: Floats | None = None,
 ) -> None:
     """Recomputes the category effects out of fold, or each row's would leak its target."""
     for at, column in enumerate(encoder.columns):
         if isinstance(column, CategoryColumn) and column.effects:
             stop, count = encoder.spans[at].stop, len(column.levels)
+            ranks = group_ranks if column.grouping and group_ranks is not None else target_ranks
             for part in np.unique(fold):
                 inside = fold == part
-                effects = _effects(
-                    values[~inside, at], target_ranks[~inside], count, column.grouping
-                )
+                effects = _effects(values[~inside, at], ranks[~inside], count, column.grouping)
                 rows = inside & (values[:, at] < count)
                 inputs[rows, stop - effects.shape[1] : stop] = effects[values[rows, at].astype(int)]
+
+
+def with_group_effects(
+    encoder: Encoder, values: Floats, ranks: Floats
+) -> tuple[list[Column], Floats]:
+    """The columns with each group's effects less what its other inputs explain, and those ranks.
+
+    A few rows' plain mean would mostly reflect the inputs that those rows happened to have.
+    """
+    columns, at = list(encoder.columns), encoder.grouping or 0
+    group, ranks = encoder.pooled[at], ranks.copy()
+    others = encoder.encode(Rows(values)).inputs[:, encoder.owners() != at][:, :MOST_ADJUSTED]
+    features = np.hstack([others, np.square(others[:, : len(encoder.numbers)])])
+    for target in ranks.T:
+        rows = np.flatnonzero((values[:, at] < len(group.levels)) & ~np.isnan(target))
+        level = values[rows, at].astype(int)
+        # Slopes within groups: between them, an input would take credit for a group's own offset.
+        both = np.column_stack([features[rows], target[rows]])
+        np.add.at(sums := np.zeros((len(group.levels), both.shape[1])), level, both)
+        within = both - sums[level] / np.bincount(level)[level, None]
+        products = within[:, :-1].T @ within
+        slopes = np.linalg.solve(products[:, :-1] + RIDGE * np.eye(len(products)), products[:, -1])
+        target -= features @ slopes
+        target[:] = (target - target[rows].mean()) / (target[rows].std() or 1)
+    effects = _effects(values[:, at], ranks, len(group.levels), True)
+    columns[at] = group.model_copy(update={"effects": tuple(map(tuple, effects.round(4).tolist()))})
+    return columns, ranks
 
 
 def _number_scale(values: Floats, margin: float) -> dict[str, float]:

@@ -60,7 +60,8 @@ class Fingerprint:
             roles=Split.pack(partition.roles[self._order]),
             folds=Split.pack(partition.folds[self._order]),
             hidden=Split.pack(partition.hidden[self._order]) if partition.hidden.any() else None,
-            by=by,
+            # What was found is looked for again in a new table, which may lack that column.
+            by=by or (groups.name if groups and not dependence.words else None) or None,
             found=dependence.words,
             backtest=period is not None,
             period=period,

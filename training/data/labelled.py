@@ -88,11 +88,11 @@ def read_for_training(
         raise DemurError(f"{table.label} has no column to predict {listed(targets)} from")
     read = [*range(len(targets)), *used]
     parts, pairs = [values[np.ix_(keep, np.array(read))]], [(loaded, keep)]
-    for own in more:
-        added, _ = own.read([drafts[at] for at in read], len(targets))
-        kept = own.labelled_rows(added[:, : len(targets)])
+    for source in more:
+        added, _ = source.read([drafts[at] for at in read], len(targets))
+        kept = source.labelled_rows(added[:, : len(targets)])
         parts.append(added[kept])
-        pairs.append((own, kept))
+        pairs.append((source, kept))
     values = np.concatenate(parts) if more else parts[0]
     _check_sentinels(loaded, [drafts[at] for at in read], values, set(map(str.strip, numeric)))
     return Labelled(
@@ -101,12 +101,27 @@ def read_for_training(
         values[:, len(targets) :],
         [draft for draft in drafts[: len(targets)] if isinstance(draft, NumberColumn)],
         values[:, : len(targets)],
-        np.concatenate([own.batch.numbers[kept] for own, kept in pairs]),
-        functools.partial(loaded.groups, keep),
-        np.concatenate([own.fit_only[kept] for own, kept in pairs]),
+        np.concatenate([source.batch.numbers[kept] for source, kept in pairs]),
+        functools.partial(_groups, pairs),
+        np.concatenate([source.fit_only[kept] for source, kept in pairs]),
         frame.drop(*targets, *loaded.marks).filter(keep),
         [name.strip() for name in numeric],
     )
+
+
+def _groups(sources: Sequence[tuple[LoadedTable, Flags]], name: str, option: str) -> Groups:
+    """Of the data, and of its corrections. One that names no known group is a group by itself."""
+    groups = sources[0][0].groups(sources[0][1], name, option)
+    if groups.levels is None:
+        return groups
+    column = CategoryColumn(name=groups.name, literal=True, levels=groups.levels)
+    keys = [groups.keys]
+    for source, kept in sources[1:]:
+        has_it = fold(groups.name) in map(fold, source.table.names)
+        found = source.read([column])[0][kept, 0] if has_it else np.full(kept.sum(), np.nan)
+        alone = len(groups.levels) + sum(map(len, keys)) + np.arange(len(found))
+        keys.append(np.where(found < len(groups.levels), found, alone))
+    return groups._replace(keys=np.concatenate(keys))
 
 
 def _draft(loaded: LoadedTable, more: Sequence[LoadedTable], name: str, kind: str | None) -> Column:

@@ -16,8 +16,6 @@ from demur.training.data.splitting import CERTIFY, FIT, SKIP, TRIAL, TUNE, Group
 ORIGINS = 0.55, 0.7, 0.85
 MOST_BACKTESTED = 3_000
 NEW_SHARE, KNOWN_SHARE, FEWEST_NEW = 0.16, 0.1, 8
-# A known group keeps this many rows in the fit.
-FEWEST_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +26,10 @@ class Dependence:
     """Each stays on one side of every split. If they are dates, the latest are held out."""
     levels: Indices | None = None
     """Of an input whose known and new levels are calibrated apart."""
+    kept: int = 0
+    """A known level keeps this many rows in the fit."""
+    runs: Indices | None = None
+    """Of neighbours that depend on each other even within a level."""
     twins: Indices | None = None
     """The same for rows that are one case. A correction of a held-out case is not fitted."""
     copies: Flags | None = None
@@ -45,7 +47,7 @@ class Dependence:
         if self.levels is not None:
             # A large group has an input of its own, which every member must learn.
             large = np.bincount(self.levels)[self.levels] >= CategoryColumn.ROWS_FOR_AN_INPUT
-            return np.where(large, rows + alone, self.levels)
+            return np.where(large, rows + (alone if self.runs is None else self.runs), self.levels)
         if self.groups is None:
             return alone
         keyed = splitting.units(len(self.groups.keys), self.groups)
@@ -112,15 +114,19 @@ def _known_and_new(
     roles[shuffled[np.unique(levels[shuffled], return_index=True)[1]]] = TRIAL
 
     # A group's first rows in this order are fitted, so that it is still known.
+    runs = np.arange(len(levels)) if dependence.runs is None else dependence.runs
     order = rng.permutation(np.flatnonzero(free & ~new))
+    order = order[np.argsort(rng.permutation(len(runs))[runs[order]], kind="stable")]
     order = order[np.argsort(levels[order], kind="stable")]
     place = np.arange(len(order)) - levels[order].searchsorted(levels[order])
-    spare = rng.permutation(order[place >= FEWEST_KEPT])
+    spare = order[place >= dependence.kept]
+    spare = spare[np.argsort(rng.permutation(len(runs))[runs[spare]], kind="stable")]
     fewest = splitting.rows_for_level(level) + 1 + splitting.FEWEST_TUNE
     wanted = min(KNOWN_SHARE * (1 + certifying) * rows, splitting.MOST_CERTIFY)
     known = spare[: max(fewest, round(wanted))]
-    roles[known] = TRIAL
-    roles[known[: max(splitting.FEWEST_TUNE, len(known) // 4)]] = TUNE
+    tune, certify = np.split(known, [max(splitting.FEWEST_TUNE, len(known) // 4)])
+    roles[tune], roles[certify] = TUNE, CERTIFY
+    roles[certify[np.unique(runs[certify], return_index=True)[1]]] = TRIAL
     if (twins := dependence.twins) is not None:
         roles[(roles == FIT) & np.isin(twins, twins[known])] = SKIP
     partition.folds[:] = levels % splitting.CROSS_FIT_FOLDS * partition.held_out

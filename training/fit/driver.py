@@ -34,7 +34,7 @@ from demur.training.options import FitOptions
 from demur.training.tasks.base import Task
 
 FEWEST_FOLDS, LARGEST_FOLD, VALIDATION_FOLDS = 8, 2_500, 4
-VALIDATION_BATCHES = 8
+VALIDATION_BATCHES, SAMPLED_TARGETS = 8, 20_000
 # The tails overfit long before the loss shows it.
 LOPSIDED_SLACK = 0.15
 # In standard deviations. Caps what one wrong label adds to a measure of error.
@@ -167,7 +167,9 @@ class Driver:
         method, shape = method_named(options.method), heads.Shape(members, width, groups, dims)
         if self._task.targets[0].lopsided:
             head = pkgutil.resolve_name(str(method.quantile_head))(shape, LADDER_LEVELS)
-            head.start_at(torch.from_numpy(self._task.batch(self.rows)[1]).float())
+            head.start_at(
+                torch.from_numpy(self._task.batch(self.rows[:SAMPLED_TARGETS])[1]).float()
+            )
         else:
             head = pkgutil.resolve_name(method.head)(shape, **method.head_options(options))
             head.limit_tails(LEAST_DOF_PILED * piled)

@@ -237,7 +237,10 @@ class ArrayTask(TableTask):
         columns = columns or [NumberColumn(name=name) for name in names]
         named = [NumberColumn(name=name) for name in dataset.target_names]
         rest = dataset.numbers, dataset.grouped_by, dataset.fit_only
-        super().__init__(Labelled(dataset.label, columns, values, named, truth, *rest), targets)
+        # A tensor holds only numbers, so none of its columns may become a category.
+        numeric = [column.name for column in columns]
+        table = Labelled(dataset.label, columns, values, named, truth, *rest, numeric=numeric)
+        super().__init__(table, targets)
 
     def served_input(self) -> Input:
         changes = {"table": self.input, "typical": tuple(self.input.example.values())}

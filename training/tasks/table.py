@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError
 from demur.inputs.columns import Rows, as_instance
+from demur.inputs.encoding import Encoder
 from demur.inputs.table import TableInput
 from demur.manifest import Drivers, Target
 from demur.models.network import Network
@@ -36,7 +38,7 @@ MOST_EXPLAINED_CELLS, FEWEST_EXPLAINED = 500_000, 200
 
 class TableTask(EncodedTask):
     input: TableInput
-    _twins: Indices | None = None
+    _neighbours: Indices | None = None
 
     def __init__(self, table: Labelled, targets: list[Target] | None = None) -> None:
         """With a model's `targets`, the table has been read in that model's terms."""
@@ -59,10 +61,13 @@ class TableTask(EncodedTask):
             is_named = named.groups is not None and column.name == named.groups.name
             if column.kind == "date" and (is_named or (column.drifts and not asked.split_by)):
                 return table_split.by_date(self.table, at, training)
+        if asked.split_column and self.fit_only.any():
+            return replace(named, twins=table_split.repeats(self.table, seed).twins)
         if asked.split_by:
             return named
         found = table_split.find_dependence(self.table, seed, training)
-        self._twins = None if found.backtest else found.twins
+        if not found.backtest:
+            self._neighbours = found.twins if found.runs is None else found.runs
         return found
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
@@ -89,18 +94,19 @@ class TableTask(EncodedTask):
         taught = fit if self.hidden is None else fit | self.hidden
         ranks = normal_scores(np.where(taught[:, None], table.targets, np.nan))
         self._values = table.values.copy()
-        self.input = TableInput(
-            columns=column_stats.describe_all(table.columns, self._values, fit, ranks)
-        )
+        columns, adjusted = column_stats.describe_all(table.columns, self._values, fit, ranks), None
+        if (draft := Encoder(columns)).grouping is not None:
+            columns, adjusted = column_stats.with_group_effects(draft, self._values, ranks)
+        self.input = TableInput(columns=columns)
         encoder, rng = self.input.encoder, np.random.default_rng(seed)
         if not encoder.width:
             raise DemurError(f"no column of {self.label} varies, so there is nothing to learn from")
         self._known, self.waved = encoder.encode(Rows(self._values)).inputs, len(encoder.numbers)
-        if encoder.grouping is not None and self._twins is not None:
+        if encoder.grouping is not None and self._neighbours is not None:
             # A row's effects come from the other rows of its group.
-            groups = self._twins
+            groups = self._neighbours
         folds = splitting.folds(groups, ENCODING_FOLDS, rng)
-        column_stats.encode_out_of_fold(self._known, encoder, self._values, ranks, folds)
+        column_stats.encode_out_of_fold(self._known, encoder, self._values, ranks, folds, adjusted)
         self.inputs = unseen.hide_some(self._known, encoder, rng)
 
     def augmented(

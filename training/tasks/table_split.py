@@ -15,15 +15,17 @@ from demur.inputs.encoding import Encoder
 from demur.training.data import column_stats, column_types, dependence
 from demur.training.data.dependence import normal_scores, numbered
 from demur.training.data.labelled import Labelled
-from demur.training.data.partition import FEWEST_KEPT, Dependence
+from demur.training.data.partition import Dependence
 from demur.training.data.splitting import Groups
 from demur.training.tasks.pilot import PilotTask
 
 FEWEST_ROWS, FEWEST_DATES, FEWEST_SPARE = 60, 4, 30
 # Fewer repeats than this share are handled, but are not worth a line.
 FEW_COPIES = 0.05
-# An id must account for this much of what neighbours share, or it is not the reason.
-EXPLAINS_NEIGHBOURS = 0.6
+# An id must account for this much of what neighbours share, unless its own share is large.
+EXPLAINS_NEIGHBOURS, LARGE_SHARE = 0.6, 0.25
+# A serial number gives less away than a name, so the model may know it from fewer rows.
+FEWEST_OF_AN_ID = 3
 
 
 class Candidate(NamedTuple):
@@ -36,62 +38,74 @@ class Candidate(NamedTuple):
 
 def find_dependence(table: Labelled, seed: int, may_change: bool) -> Dependence:
     """If it `may_change` the table, it marks the columns that it finds, as a new model needs."""
-    found = _repeats(table, seed)
-    same = np.asarray(found.twins)
-    distinct = np.isin(np.arange(len(same)), np.unique(same, return_index=True)[1])
+    found = repeats(table, seed)
+    _, first, case = np.unique(np.asarray(found.twins), return_index=True, return_inverse=True)
+    distinct = first[case] == np.arange(len(case))
     rows = np.flatnonzero(distinct & ~table.fit_only)
     if len(rows) < FEWEST_ROWS or (pilot := _pilot(table, rows, seed)) is None:
         return found
     inputs, raw = pilot
     errors, rng = normal_scores(raw), np.random.default_rng(seed)
-    if table.fit_only.any():
-        # Corrections of unusual cases are far off anyway, and say nothing of the other rows.
-        low, high = np.quantile(inputs[rows], [0.005, 0.995], axis=0)
-        ordinary = table.fit_only & ((inputs >= low) & (inputs <= high)).all(axis=1)
-        stale = any(dependence.one_sided(e[ordinary], e[rows]) for e in raw.T)
-        found, dated = (
-            replace(found, stale=stale),
-            np.flatnonzero(distinct & ~table.fit_only | ordinary),
-        )
-    else:
-        dated = rows
+    # Corrections of unusual cases are far off anyway, and say nothing of the other rows.
+    low, high = np.quantile(inputs[rows], [0.005, 0.995], axis=0)
+    ordinary = table.fit_only & ((inputs >= low) & (inputs <= high)).all(axis=1)
+    stale = any(dependence.one_sided(e[ordinary], e[rows]) for e in raw.T)
 
-    shared, run = max(
-        dependence.shared_by_neighbours(e[rows], inputs[rows], truth[rows])
-        for e, truth in zip(errors.T, np.nan_to_num(table.targets).T, strict=True)
-    )
-    group, best = None, EXPLAINS_NEIGHBOURS * shared
-    for candidate in _candidates(table):
-        keys, ordered = candidate.keys[rows], candidate.ordered
-        share = max(dependence.shared_by_levels(e[rows], keys, ordered) for e in errors.T)
-        group, best = (candidate, share) if share > best else (group, best)
-    levels = None if group is None else _own_where_missing(group.keys)
+    def neighbours(errors: Floats) -> tuple[float, int]:
+        by_target = zip(errors.T, np.nan_to_num(table.targets[rows]).T, strict=True)
+        return max(dependence.shared_by_neighbours(e, inputs[rows], y) for e, y in by_target)
+
+    shared, run = neighbours(errors[rows])
+    group = _group(table, errors, rows, min(EXPLAINS_NEIGHBOURS * shared, LARGE_SHARE))
+    levels = None if group is None else np.unique(group.keys, False, True, equal_nan=False)[1]
+    dated = np.union1d(rows, np.flatnonzero(ordinary))
     date = _date_that_matters(table, errors, dated, levels, rng)
+    if levels is not None:
+        shared, run = neighbours(_within(errors[rows], levels[rows]))
+    runs = ((np.cumsum(distinct) - 1) // run)[first][case] if shared and date is None else None
 
     words = [found.words] if found.words else []
     if group is not None and levels is not None:
-        name, groups = quoted(group.name), Groups("", levels.astype(float), (), few=True)
-        if may_change and _keep_as_groups(table, group, levels, rows):
-            found = replace(found, levels=levels)
-            words.append(
-                f"rows of one {name} depend on each other, "
-                "so known and new ones are calibrated apart"
-            )
+        fact = f"rows of one {quoted(group.name)} depend on each other"
+        if may_change and (kept := _keep_as_groups(table, group, levels, rows)):
+            found = replace(found, levels=levels, kept=kept, runs=runs)
+            words.append(f"{fact}, so known and new ones are calibrated apart")
         elif date is None:
-            found = replace(found, groups=groups)
-            words.append(f"rows of one {name} depend on each other, so they stay together")
-    elif shared and date is None:
-        runs = (np.cumsum(distinct) - 1) // run
-        runs = runs[np.unique(same, return_index=True)[1]][same]
-        found = replace(found, groups=Groups("", runs.astype(float), (), few=True))
+            found, runs = replace(found, groups=_groups(levels)), None
+            words.append(f"{fact}, so they stay together")
+    elif runs is not None:
+        found = replace(found, groups=_groups(runs))
+    if runs is not None:
         words.append(f"neighbouring rows depend on each other, so runs of {run} rows stay together")
     if date is not None:
         dates = by_date(table, date, may_change)
         found = replace(found, groups=dates.groups, backtest=may_change)
         words.append(str(dates.words))
-    if found.stale:
+    if stale:
         words.append("the corrections show that the target has moved since the held-out rows")
-    return replace(found, words="; ".join(words) or None)
+    return replace(found, stale=stale, words="; ".join(words) or None)
+
+
+def _groups(keys: Indices) -> Groups:
+    return Groups("", keys.astype(float), (), few=True)
+
+
+def _group(table: Labelled, errors: Floats, rows: Indices, least: float) -> Candidate | None:
+    """The column whose rows share most of their errors."""
+    group = None
+    for candidate in _candidates(table):
+        keys, ordered = candidate.keys[rows], candidate.ordered
+        share = max(dependence.shared_by_levels(e[rows], keys, ordered) for e in errors.T)
+        if share > least:
+            group, least = candidate, share
+    return group
+
+
+def _within(errors: Floats, levels: Indices) -> Floats:
+    """Less the mean of each row's group."""
+    level = np.unique(levels, return_inverse=True)[1]
+    sums = np.column_stack([np.bincount(level, e) for e in errors.T])
+    return np.asarray(errors - (sums / np.bincount(level)[:, None])[level])
 
 
 def by_date(table: Labelled, at: int, may_change: bool) -> Dependence:
@@ -104,14 +118,14 @@ def by_date(table: Labelled, at: int, may_change: bool) -> Dependence:
     return Dependence(Groups(column.name, dates, None), backtest=may_change, words=words)
 
 
-def _repeats(table: Labelled, seed: int) -> Dependence:
+def repeats(table: Labelled, seed: int) -> Dependence:
     same, keep = dependence.copies(table.values, table.targets, np.random.default_rng(seed))
     first = np.unique(same, return_index=True)[1]
     copies, words = np.arange(len(same)) != first[same], None
     if copies.mean() >= FEW_COPIES:
         action = "each stays with its original" if keep else "each case counts once"
         words = f"{copies.sum():,} rows repeat others, so {action}"
-    groups = Groups("", same.astype(float), (), True, 0) if keep and copies.any() else None
+    groups = _groups(same)._replace(extra_share=0) if keep and copies.any() else None
     if table.fit_only.any():
         # A correction with a row's inputs is that case again, unless few inputs are possible.
         by_inputs = numbered(table.values)
@@ -193,22 +207,15 @@ def _candidates(table: Labelled) -> Iterator[Candidate]:
             yield Candidate(name, keys, ordered, place)
 
 
-def _own_where_missing(keys: Floats) -> Indices:
-    return np.unique(keys, return_inverse=True, equal_nan=False)[1]
-
-
 def _date_that_matters(
     table: Labelled, errors: Floats, rows: Indices, levels: Indices | None, rng: np.random.Generator
 ) -> int | None:
     views = [(errors[rows], rows)]
     if levels is not None:
         # What a group shares would pass for its period's. So look within groups, and between.
-        level = np.unique(levels[rows], return_inverse=True)[1]
-        means = np.column_stack([np.bincount(level, e) for e in errors[rows].T])
         shuffled = rng.permutation(rows)
         one_each = shuffled[np.unique(levels[shuffled], return_index=True)[1]]
-        within = errors[rows] - (means / np.bincount(level)[:, None])[level]
-        views = [(within, rows), (errors[one_each], one_each)]
+        views = [(_within(errors[rows], levels[rows]), rows), (errors[one_each], one_each)]
     shares = {
         at: max(
             dependence.shared_in_time(e, table.values[some, at], rng)
@@ -223,25 +230,28 @@ def _date_that_matters(
     return max(shares, key=shares.__getitem__) if any(shares.values()) else None
 
 
-def _keep_as_groups(table: Labelled, group: Candidate, levels: Indices, rows: Indices) -> bool:
-    """Makes an input's levels the groups, if enough of them are large enough to be known."""
+def _keep_as_groups(table: Labelled, group: Candidate, levels: Indices, rows: Indices) -> int:
+    """Makes an input's levels the groups, and returns how many rows each must keep in the fit.
+
+    That is 0 if too few are large enough to be known.
+    """
     if group.at is None:
-        return False
+        return 0
     column, values = table.columns[group.at], table.values[:, group.at]
-    spare = np.maximum(np.bincount(levels[rows]) - FEWEST_KEPT, 0).sum()
-    if spare < FEWEST_SPARE:
-        return False
+    fewest = FEWEST_OF_AN_ID if column.kind == "number" else column_types.FEWEST_OF_A_LEVEL
+    enough = bool(np.maximum(np.bincount(levels[rows]) - fewest + 1, 0).sum() >= FEWEST_SPARE)
     if isinstance(column, NumberColumn):
-        if not _is_a_label(table, group, rows):
-            return False
+        # Left as a number, an id would make every later one novel.
+        if column.unit or not _is_a_label(table, group, rows):
+            return 0
         distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
-        common = distinct[counts >= column_types.FEWEST_OF_A_LEVEL]
+        common = distinct[counts >= fewest]
         places = np.where(np.isin(values, common), common.searchsorted(values), len(common))
         values[:] = places + 0 * values
         names = tuple(f"{value:.0f}" for value in common)
         column = CategoryColumn(name=column.name, missing=column.missing, levels=names)
-    table.columns[group.at] = column.model_copy(update={"grouping": True})
-    return True
+    table.columns[group.at] = column.model_copy(update={"grouping": enough})
+    return (fewest - 1) * enough
 
 
 def _is_a_label(table: Labelled, group: Candidate, rows: Indices) -> bool:

@@ -13,6 +13,8 @@ MOST_CELLS, MOST_ROWS = 1_000_000, 4_000
 # A level with this share of the rows, and this many, must be covered by itself if it is renamed.
 LARGE_SHARE, FEWEST_ROWS = 0.04, 20
 LEVEL, NORMAL_HALF_WIDTH = 0.9, 1.645
+# A level's rows share its offset, so an interval that is a little short misses most of them.
+MARGIN = 1.35
 
 
 def hide_some(inputs: Singles, encoder: Encoder, rng: np.random.Generator) -> Singles:
@@ -47,6 +49,6 @@ def with_widening(
         # New groups have held-out rows of their own to answer for all of them together.
         samples = [errors[levels == level] for level in large] + [errors] * (not column.grouping)
         worst = max((np.quantile(sample, LEVEL, axis=0).max() for sample in samples), default=0)
-        widening = round(max(1.0, float(worst) / NORMAL_HALF_WIDTH), 3)
+        widening = round(1 + MARGIN * max(0.0, float(worst) / NORMAL_HALF_WIDTH - 1), 3)
         columns[at] = column.model_copy(update={"widening": widening})
     return columns

@@ -30,6 +30,7 @@ def expit(logits: Floats) -> Floats:
 
 
 _RUNGS = logit(LADDER_LEVELS)
+_MASSES = np.diff(np.r_[0, np.convolve(LADDER_LEVELS, [0.5, 0.5], "valid"), 1])
 _NORMAL = np.array(list(map(NormalDist().inv_cdf, LADDER_LEVELS)))
 
 
@@ -54,6 +55,15 @@ def ladder_weights(scores: Floats) -> Floats:
     return np.moveaxis(
         rungs[rung] * (1 - share[..., None]) + rungs[rung + 1] * share[..., None], 0, 2
     )
+
+
+def moments(values: Floats, masses: Floats) -> tuple[Floats, Floats]:
+    """The mean and the standard deviation over the first axis. It overwrites `values`."""
+    points = values.reshape(len(masses), values[0].size)
+    mean = masses @ points
+    points -= mean
+    points *= points
+    return mean.reshape(values.shape[1:]), np.sqrt(masses @ points).reshape(values.shape[1:])
 
 
 class Curve:
@@ -102,6 +112,20 @@ class Distribution:
 
     def quantiles(self, levels: Sequence[float] | Floats) -> Floats:
         return self.at(self.curve.scores(levels))
+
+    def rough_deviation(self, centre: Floats) -> Floats:
+        """In the targets' units. The curve plays no part, so no held-out label does."""
+        if self.ladder is None:
+            return self.spread * self.units.slope(centre, self.windows)
+        return moments(self._rungs(), _MASSES)[1]
+
+    def relative_deviation(self) -> Floats:
+        """Of a ladder, in standard units. A pile counts as the one value that it is."""
+        return moments(self.units.standardise(self._rungs()), _MASSES)[1]
+
+    def _rungs(self) -> Floats:
+        rungs = self.location + np.moveaxis(np.asarray(self.ladder), -1, 0)
+        return self.units.restore(rungs, rounded=False)
 
     def scores(self, standard: Floats) -> Floats:
         return scores_of(standard - self.location, self.spread, self.ladder)

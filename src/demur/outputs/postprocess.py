@@ -9,7 +9,15 @@ import numpy as np
 from demur.arrays import Flags, Floats, Indices, Singles
 from demur.inputs.columns import Problem
 from demur.manifest import Calibration, Target, interval_levels
-from demur.outputs.distribution import Curve, Distribution, expit, ladder_weights, widened
+from demur.outputs.distribution import (
+    Curve,
+    Distribution,
+    expit,
+    ladder_weights,
+    logit,
+    moments,
+    widened,
+)
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
 
@@ -19,6 +27,7 @@ _BY_ROW = ("novelty", "input_novelty", "novel_cells", "windows", *_CONTEXT)
 # Moments are sums over quantiles this far apart, as logits, and no further out than this.
 # A smooth distribution needs few. One with steps and piles needs many.
 SMOOTH_STEP, ROUGH_STEP, FURTHEST = 2.0, 0.125, 7.0
+VALUES_AT_ONCE = 2_000_000
 _NUMBERS = Numbers()
 
 
@@ -152,7 +161,11 @@ class Postprocessor:
         self._scores = self._curve.scores(levels)
         if not lopsided:
             self._scores[0] = 0
+        elif not calibration.refutes_ladder:
+            # A few held-out rows say little about the far tails, on which a mean depends.
+            self._scores[3:] = logit(levels[3:])[:, None]
         self._weights = ladder_weights(self._scores) if lopsided else None
+        self.most_rows = VALUES_AT_ONCE // self._scores.size
 
     def estimate(self, outputs: Outputs) -> Estimate:
         scales, windows = self._scales, outputs.windows
@@ -171,6 +184,8 @@ class Postprocessor:
         )
         values = distribution.at(self._scores, self._weights)
         mean, slope = self._moments(values, spread, windows)
+        if ladder is not None:
+            total = distribution.relative_deviation() * total / spread
         gains = [slope, slope]
         if stretch is not None:
             gains = [slope * gain for gain in _shares(parts, spread, stretch)]
@@ -200,12 +215,8 @@ class Postprocessor:
         """The mean, and the standard deviation over `spread`."""
         if self._masses is None:
             return values[0] if self._has_mean else None, self.units.slope(values[0], windows)
-        nodes = values[3:].reshape(len(self._masses), spread.size)
-        mean = self._masses @ nodes
-        nodes -= mean
-        nodes *= nodes
-        deviation = np.sqrt(self._masses @ nodes)
-        return mean.reshape(spread.shape), deviation.reshape(spread.shape) / spread
+        mean, deviation = moments(values[3:], self._masses)
+        return mean, deviation / spread
 
 
 def _shares(parts: Sequence[Floats], spread: Floats, stretch: Floats) -> tuple[Floats, Floats]:

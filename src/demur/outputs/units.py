@@ -8,7 +8,8 @@ from demur.arrays import Floats
 from demur.manifest import Target, Transform
 
 # In standard units: how far beyond a floor or a cap the values that sit on it are spread.
-PILE_WIDTH = 0.5
+# Any narrower, and quantiles just inside the pile are averaged out of it.
+PILE_WIDTH = 3.0
 
 
 class Units:
@@ -54,12 +55,14 @@ class Units:
         beyond = (values >= self.cap) * place - (values <= self.floor) * (1 - place)
         return np.asarray(standard + PILE_WIDTH * beyond)
 
-    def restore(self, standard: Floats, windows: Floats | None = None) -> Floats:
+    def restore(
+        self, standard: Floats, windows: Floats | None = None, rounded: bool = True
+    ) -> Floats:
         values: Floats = standard * self.scale
         values += self.center
         for at, transform in self._transforms:
             values[..., at] = transform.undo(values[..., at])
-        if self._rounded:
+        if self._rounded and rounded:
             np.rint(values, out=values, where=self.whole)
         if self._floored:
             np.maximum(values, self.floor, out=values)

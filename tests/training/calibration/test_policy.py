@@ -136,4 +136,5 @@ def test_a_split_by_date_is_a_backtest():
     model = demur.train(frame, target="y", split_by="day", tolerance=1.5, epochs=15, quiet=True)
     assert not model.predict(frame.head(1)).certified
     assert "not a certificate" in policy_line(model.manifest)
-    assert min(demur.evaluate(model, frame, by="day")["by"]) == "2024-06-09"
+    assert model.manifest.training.fit_rows == 2_000
+    assert min(demur.evaluate(model, frame, by="day")["by"]) == "2024-04-20"

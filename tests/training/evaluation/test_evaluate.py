@@ -16,7 +16,8 @@ def test_figures_match_a_direct_calculation(folder):
     draws = law.rvs((2, 400, len(rows)), np.random.default_rng(0))
     crps = np.abs(draws[0] - truth).mean() - np.abs(draws[0] - draws[1]).mean() / 2
     levels = np.arange(1, 20) / 20
-    inside = [np.mean(np.abs(2 * law.cdf(truth) - 1) <= level) for level in levels]
+    served = [model.predict(rows, level=level) for level in levels]
+    inside = [np.mean((at.lower <= truth) & (truth <= at.upper)) for at in served]
     expected = {
         "rmse": np.sqrt(np.mean(errors**2)),
         "mae": errors.mean(),

@@ -26,7 +26,7 @@ def table(kind, rows, seed):
 
 @functools.cache
 def trained(kind):
-    return demur.train(table(kind, 3_000, 0), epochs=25, quiet=True)
+    return demur.train(table(kind, 6_000, 0), epochs=15, quiet=True)
 
 
 @pytest.mark.parametrize("kind", ["spending", "visits", "tariff"])
@@ -37,12 +37,12 @@ def test_the_whole_distribution_is_right(kind):
     assert 0.7 < np.sqrt(np.mean(result.uncertainty**2) / np.mean((result.mean - truth) ** 2)) < 1.4
     assert (result.upper - result.lower < 10 * result.uncertainty + 1).all()
 
-    quantiles = result.distribution.quantiles(LEVELS)[..., 0]
+    quantiles = trained(kind).predict(rows, quantiles=LEVELS).quantiles.T
     below, up_to = (truth < quantiles).mean(axis=1), (truth <= quantiles).mean(axis=1)
     assert np.maximum(below - LEVELS, LEVELS - up_to).clip(0).mean() < 0.03
     np.testing.assert_allclose(quantiles[9], result.prediction)
     for value in np.quantile(truth, [0.2, 0.93]):
-        chances = result.distribution.probability_above(np.array([value]))
+        chances = trained(kind).predict(rows, above=value).probability_above
         assert chances.mean() == pytest.approx(np.mean(truth > value), abs=0.04)
 
     def score(lower, upper):
@@ -84,7 +84,8 @@ def test_an_uncertain_deferral_names_the_columns_that_cause_it(model, fresh):
 def test_a_paper_method_shares_the_calibration_of_each_tail():
     rows = table("tariff", 10_000, 1).with_columns(pl.col("y") - 9_000)
     frame = table("tariff", 4_000, 0).with_columns(pl.col("y") - 9_000)
-    result = demur.train(frame, method="map-aleatoric", epochs=15, quiet=True).predict(rows)
-    assert result.distribution.ladder is None
+    model = demur.train(frame, method="map-aleatoric", epochs=15, quiet=True)
+    assert "ladder" not in model.graph.output_names
+    result = model.predict(rows)
     assert np.mean(rows["y"].to_numpy() < result.lower) == pytest.approx(0.05, abs=0.025)
     assert np.mean(rows["y"].to_numpy() > result.upper) == pytest.approx(0.05, abs=0.025)

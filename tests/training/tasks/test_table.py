@@ -128,7 +128,12 @@ def test_prices_get_skewed_intervals_and_the_dearest_are_not_simply_deferred():
     result = model.predict(rows)
     assert model.manifest.targets[0].transform.power == 0
     assert (result.upper - result.prediction > result.prediction - result.lower).all()
-    assert np.median(result.aleatoric / result.prediction) == pytest.approx(0.4, rel=0.15)
+    # A log-normal's mean and deviation, over its median.
+    noise = 0.4 * np.exp(rows["c"].to_numpy() / 3)
+    mean = np.exp(noise**2 / 2)
+    deviation = mean * np.sqrt(np.expm1(noise**2))
+    assert np.median(result.mean / result.prediction / mean) == pytest.approx(1, abs=0.03)
+    assert np.median(result.aleatoric / result.prediction / deviation) == pytest.approx(1, abs=0.1)
     assert result.defer[rows["y"] > rows["y"].quantile(0.9)].mean() < 0.3
     assert rows["c"].filter(result.defer).median() > 1.3
     wild = model.predict([[40, 0, 0], [-40, 0, 0]])
