@@ -92,7 +92,8 @@ def calibrate_and_save(
     rows, level = (held.outputs, held.truth, held.roles), options.level or DEFAULT_LEVEL
     earlier = manifest.calibration
     rate = earlier.drift_rate if earlier else fit_drift_rate(targets, held.outputs, held.truth)
-    calibrated = fit_calibration(targets, *rows, level, drift_rate=rate)
+    scale = earlier.new_group_scale if earlier else None
+    calibrated = fit_calibration(targets, *rows, level, drift_rate=rate, new_group_scale=scale)
     policy, refusal = fit_policy(targets, *rows, calibrated, options, split)
     answerer = Answerer(targets, calibrated.final, policy)
 

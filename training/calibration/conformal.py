@@ -70,22 +70,25 @@ def fit_calibration(
     level: float,
     strict: bool = True,
     drift_rate: float = 0,
+    new_group_scale: list[float] | None = None,
 ) -> Calibrated:
     """The tune rows set the balance of the two parts, and the certify rows the curve.
 
     All rows then refine each target's overall scale and tail, which an interval is blind to.
-    Rows of new groups set only their own scale.
+    Rows of new groups set only their own scale. Without enough of them, or of the others, that
+    stays `new_group_scale`.
     """
     residual, levels = residuals(targets, outputs, truth), curve_levels(level)
-    drifts = outputs.horizon is not None
+    drifts, new = outputs.horizon is not None, _new_groups(outputs, roles, level)
     shared: dict[str, Any] = {
         "refutes_ladder": False,
         "drift_rate": drift_rate,
+        "new_group_scale": None if new.any() else new_group_scale,
         "drift_scale": [1.0] * len(targets) if drifts else None,
     }
     stretch = outputs.stretch(Calibration.model_construct(**shared))
     errors = residual if stretch is None else residual / stretch
-    variances, new = _variances(outputs), _new_groups(outputs, roles, level)
+    variances = _variances(outputs)
     roles, ordinary = map(outputs.layout.per_site, (roles, ~new & ~_widened(outputs, roles, level)))
     ladder = None if outputs.ladder is None else widened(outputs.ladder, np.sqrt(variances[1]))
     tuned, final, curves = [], [], []
@@ -100,7 +103,7 @@ def fit_calibration(
             raise DemurError(
                 f"{_instances(certify)} held-out rows have a value for {quoted(target.name)}, and "
                 f"{level * 100:g}% intervals take {rows_for_level(level)}; "
-                "add rows, or lower --level"
+                f"add rows{' with late dates' * drifts}, or lower --level"
             )
         if ladder is None:
             least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF

@@ -60,7 +60,8 @@ def for_training(
     rng, rows = np.random.default_rng(seed), len(fit_only)
     usable = np.ones(rows, bool) if dependence.copies is None else ~dependence.copies
     free, groups = usable & ~fit_only, dependence.groups
-    splitting.require_rows(int(free.sum()), level, splitting.FEWEST_FIT)
+    what = "rows with a target" if usable.all() else "rows that do not repeat another"
+    splitting.require_rows(int(free.sum()), level, splitting.FEWEST_FIT, what)
     partition = Partition.all(np.where(usable, FIT, SKIP))
     if groups is not None and dependence.backtest:
         return _backtests(partition, groups, dependence.levels, free, level, rng)
@@ -83,10 +84,19 @@ def for_training(
 def for_calibration(dependence: Dependence, rows: int, level: float, seed: int) -> Partition:
     usable = np.ones(rows, bool) if dependence.copies is None else ~dependence.copies
     groups, partition = dependence.groups, Partition.all(np.full(rows, SKIP))
+    rng = np.random.default_rng(seed)
+    if groups is not None and groups.levels is None:
+        # A sample of the last few days is one period, with no later part to hold out.
+        dates = np.unique(groups.keys)
+        groups = None if len(dates) < splitting.FEWEST_DATES and np.isfinite(dates[0]) else groups
     part = splitting.split_for_calibration(
-        int(usable.sum()), level, groups and groups.of(usable), np.random.default_rng(seed)
+        int(usable.sum()), level, groups and groups.of(usable), rng
     )
     partition.roles[usable], partition.folds[usable] = part.roles, part.folds
+    if (levels := dependence.levels) is not None:
+        trials = rng.permutation(np.flatnonzero(partition.roles == TRIAL))
+        partition.roles[trials] = CERTIFY
+        partition.roles[trials[np.unique(levels[trials], return_index=True)[1]]] = TRIAL
     return partition
 
 

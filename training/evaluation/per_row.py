@@ -120,12 +120,13 @@ def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
     options = PolicyOptions().or_those_of(manifest)
     certify = np.flatnonzero(held_out.roles >= splitting.CERTIFY)
     fold = held_out.folds[certify]
-    parts, rate = [], manifest.calibration.drift_rate if manifest.calibration else 0
+    parts, whole = [], manifest.calibration
+    kept = (whole.drift_rate, whole.new_group_scale) if whole else (0, None)
     for part in np.unique(fold):
         inside = certify[fold == part]
         others = np.setdiff1d(np.arange(len(held_out.roles)), inside)
         rest = held_out.outputs.take(others), held_out.truth[others], held_out.roles[others]
-        calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, False, rate)
+        calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, False, *kept)
         policy, _ = fit_policy(manifest.targets, *rest, calibrated, options)
         outputs, truth = held_out.outputs.take(inside), held_out.truth[inside]
         compared = compare(manifest, calibrated.final, policy, outputs, truth)

@@ -52,7 +52,8 @@ class TableTask(EncodedTask):
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
         values, encoder = self._values[rows], self.input.encoder
         if self.hidden is not None and (at := encoder.grouping) is not None:
-            values[self.hidden[rows], at] = len(encoder.pooled[at].levels)
+            hidden = self.hidden[rows] & ~np.isnan(values[:, at])
+            values[hidden, at] = len(encoder.pooled[at].levels)
         return Rows(values), self.table.targets[rows]
 
     def dependence(self, asked: SplitOptions, seed: int, training: bool) -> Dependence:
@@ -66,6 +67,9 @@ class TableTask(EncodedTask):
         if asked.split_by:
             return named
         found = table_split.find_dependence(self.table, seed, training)
+        if not training and (grouping := self.input.encoder.grouping) is not None:
+            # A few new groups are too few to be found, but the model knows that they matter.
+            found = replace(found, levels=table_split.new_groups(self.table, grouping))
         if not found.backtest:
             self._neighbours = found.twins if found.runs is None else found.runs
         return found

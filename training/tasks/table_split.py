@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import polars as pl
 
 from demur.arrays import Flags, Floats, Indices, Singles
 from demur.errors import quoted
-from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows
+from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows, match_names
 from demur.inputs.encoding import Encoder
 from demur.training.data import column_stats, column_types, dependence
 from demur.training.data.dependence import normal_scores, numbered
@@ -116,6 +116,15 @@ def by_date(table: Labelled, at: int, may_change: bool) -> Dependence:
         dates[np.isnan(dates)] = np.nanmin(dates)
     words = f"errors depend on {quoted(column.name)}, so the figures come from a backtest"
     return Dependence(Groups(column.name, dates, None), backtest=may_change, words=words)
+
+
+def new_groups(table: Labelled, at: int) -> Indices:
+    """The same number for the rows of a group that the model does not know. Others are alone."""
+    column = cast(CategoryColumn, table.columns[at])
+    (name,) = match_names([column.name], table.cells.columns)
+    keys = np.unique([column.key(cell) for cell in table.cells[name]], return_inverse=True)[1]
+    is_new = table.values[:, at] == len(column.levels)
+    return np.where(is_new, keys, len(keys) + np.arange(len(keys)))
 
 
 def repeats(table: Labelled, seed: int) -> Dependence:

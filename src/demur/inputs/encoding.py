@@ -118,7 +118,8 @@ class Encoder:
             context["unseen_cells"] = unseen = values == self._other
             context["widening"] = np.maximum.reduce(unseen * self._widening, 1, initial=1)
             if self.grouping is not None:
-                context["new_group"] = unseen[:, self.grouping]
+                # A row without its group's name is no better known.
+                context["new_group"] = ~(values[:, self.grouping] < self._other[self.grouping])
         if (at := self.drifting) is not None and isinstance(date := self.columns[at], DateColumn):
             context["horizon"] = np.fmax(values[:, at] - date.high, 0)
         return context

@@ -64,6 +64,11 @@ def test_repeated_rows_count_once_so_the_noise_is_not_memorised():
     assert 0.6 < np.median(result.epistemic) / (true_error / 0.6745) < 1.6
 
 
+def test_too_few_distinct_rows_are_blamed_on_the_repeats():
+    with pytest.raises(demur.DemurError, match="27 rows that do not repeat another"):
+        train(pl.concat([plane(27)] * 2))
+
+
 def test_rows_that_are_equal_by_chance_are_real_draws():
     rng = np.random.default_rng(0)
     a, b = rng.integers(0, 12, (2, 2_000))
@@ -100,6 +105,27 @@ def test_each_kind_of_person_is_certified_by_itself(people):
     # A quarter of new people's answers are further off than that.
     assert model.predict(panel(range(1_000, 1_200), 2, 2)).defer.all()
     assert "of a new group" in summary.policy_line(model.manifest)
+
+
+def test_many_rows_of_a_few_new_people_certify_nothing(people):
+    with pytest.raises(demur.DemurError, match="cannot certify"):
+        demur.calibrate(people, panel(range(1_000, 1_004), 100, 3), tolerance=9, quiet=True)
+    assert demur.calibrate(people, panel(range(1_000, 1_400), 1, 3), tolerance=9, quiet=True)
+
+
+@pytest.mark.parametrize("ids", [range(500), range(1_000, 1_500)])
+def test_calibrating_on_one_kind_of_person_keeps_the_ratio_to_the_other(people, ids):
+    model = demur.calibrate(people, panel(ids, 1, 3), quiet=True)
+    assert model.calibration.new_group_scale == people.calibration.new_group_scale != [1]
+    assert people.calibration.new_group_scale
+
+
+def test_rows_without_an_id_are_calibrated_as_new_people():
+    nameless = panel(range(1_000, 1_400), 1, 1).with_columns(person=pl.lit(None, pl.Int64))
+    model = train(pl.concat([panel(range(150), 8, 0), nameless]))
+    rows = panel(range(2_000, 3_000), 1, 2).with_columns(person=None)
+    coverage, deferred = promise(model, rows)
+    assert 0.84 < coverage < 0.97 and deferred < 0.3
 
 
 def test_a_panel_without_its_ids_is_split_in_runs():
@@ -168,6 +194,12 @@ def test_a_dated_model_fits_every_row_and_widens_with_time(dated):
     )
     assert later.epistemic[0] < 0.8 * later.epistemic[1] < 0.8 * later.epistemic[2]
     np.testing.assert_allclose(later.aleatoric, later.aleatoric[0], rtol=0.05)
+
+
+def test_a_dated_model_is_calibrated_on_the_last_few_days(dated):
+    model = demur.calibrate(dated[0], daily(range(300, 307), 1), tolerance=9, risk=0.2, quiet=True)
+    assert model.policy.status == "backtest"
+    assert model.calibration.split.period == ("2024-10-27", "2024-11-02")
 
 
 def test_a_backtest_is_never_called_certified(dated, tmp_path):
