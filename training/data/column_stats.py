@@ -34,6 +34,9 @@ def _describe(
     optional = int(fit.sum()) - len(present) >= FEWEST_OF_A_LEVEL
     if isinstance(draft, CategoryColumn):
         return _category(draft, values, fit, target_ranks, optional)
+    if isinstance(draft, DateColumn) and draft.drifts:
+        values = np.where(stray_dates(values), np.nan, values)
+        present = values[fit & ~np.isnan(values)]
     present = present if len(present) else np.zeros(1)
     numbers: dict[str, object] = {"low": present.min(), "high": present.max()}
     if isinstance(draft, NumberColumn):
@@ -43,6 +46,21 @@ def _describe(
         numbers |= {"earliest": 2 * first - last, "latest": 2 * last - first}
         numbers["cycles"] = _cycles(present)
     return draft.model_validate(draft.model_dump() | numbers | {"optional": optional})
+
+
+def stray_dates(dates: Floats) -> Flags:
+    """A few dates far from the rest, such as a mistyped year, 1900-01-01 or 9999-12-31.
+
+    Counted in the data's span, one would stop later dates from being wide or novel.
+    """
+    return _long_after(dates) | _long_after(-dates)
+
+
+def _long_after(dates: Floats) -> Flags:
+    first, last = np.nanquantile(dates, [0.01, 0.99], method="lower")
+    core, tail = np.unique(dates[(dates >= first) & (dates <= last)]), np.sort(dates[dates >= last])
+    longest = max((last - first) / 4, 3 * np.diff(core).max(initial=0)) or np.inf
+    return np.asarray(dates > tail[:-1][np.diff(tail) > longest].min(initial=np.inf))
 
 
 def trimmed(values: Floats) -> Floats:

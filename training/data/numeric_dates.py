@@ -14,7 +14,7 @@ from demur.io.tables import cells
 _SAMPLE = 400
 _DATE_WORD = re.compile(
     r"\w*(?:date|datetime|stamp)\w*|u?time|unix\w*|epoch|ts|dt|day|month|period|when|ymd|yyyymm\w*"
-    r"|created|updated|modified|at|utc|datum|fecha|zeit"
+    r"|created|updated|modified|since|at|utc|datum|fecha|zeit"
 )
 _DURATION_WORD = re.compile(r"elapsed|duration|latency|run|cpu|wall|total|count|updates?")
 # The years 1990 to 2040, in Unix seconds. Spreadsheet serials and years get a wider span.

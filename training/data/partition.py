@@ -87,8 +87,7 @@ def for_calibration(dependence: Dependence, rows: int, level: float, seed: int) 
     rng = np.random.default_rng(seed)
     if groups is not None and groups.levels is None:
         # A sample of the last few days is one period, with no later part to hold out.
-        dates = np.unique(groups.keys)
-        groups = None if len(dates) < splitting.FEWEST_DATES and np.isfinite(dates[0]) else groups
+        groups = groups if len(np.unique(groups.keys)) >= splitting.FEWEST_DATES else None
     part = splitting.split_for_calibration(
         int(usable.sum()), level, groups and groups.of(usable), rng
     )

@@ -9,9 +9,10 @@ import numpy as np
 import polars as pl
 
 from demur.arrays import Flags, Floats, Indices, Singles
-from demur.errors import quoted
+from demur.errors import DemurError, quoted
 from demur.inputs.columns import CategoryColumn, Column, DateColumn, NumberColumn, Rows, match_names
 from demur.inputs.encoding import Encoder
+from demur.io.tables.cells import date_text
 from demur.training.data import column_stats, column_types, dependence
 from demur.training.data.dependence import normal_scores, numbered
 from demur.training.data.labelled import Labelled
@@ -110,11 +111,16 @@ def _within(errors: Floats, levels: Indices) -> Floats:
 
 def by_date(table: Labelled, at: int, may_change: bool) -> Dependence:
     column, dates = table.columns[at], table.values[:, at].copy()
+    if np.isnan(dates).all():
+        raise DemurError(f"{table.label}: no row has a {quoted(column.name)}; fill it in")
+    words = f"errors depend on {quoted(column.name)}, so the figures come from a backtest"
     if may_change:
         table.columns[at] = column.model_copy(update={"drifts": True})
+        if (strays := column_stats.stray_dates(dates)).any():
+            words += f"; it leaves out stray dates, such as {date_text(dates[strays].max())}"
+            dates[strays] = np.nan
     else:
         dates[np.isnan(dates)] = np.nanmin(dates)
-    words = f"errors depend on {quoted(column.name)}, so the figures come from a backtest"
     return Dependence(Groups(column.name, dates, None), backtest=may_change, words=words)
 
 

@@ -135,8 +135,9 @@ def test_a_number_is_a_date_where_its_values_and_its_name_agree(name, cells, sec
         ("x", stamps(DAYS, "%Y%m%d"), DAYS),
         ("date", 44_197 + np.arange(ROWS) / 2, DAYS[0] + 43_200 * np.arange(ROWS)),
         ("year", 2021 + np.arange(ROWS) / 365, DAYS),
+        ("since", 44_197 + np.arange(ROWS), DAYS),
     ],
-    ids=["unix", "digits", "serial", "decimal year"],
+    ids=["unix", "digits", "serial", "decimal year", "since"],
 )
 def test_a_possible_date_gets_a_notice_whose_option_works(name, cells, seconds):
     column, _, notices = table(cells, name)

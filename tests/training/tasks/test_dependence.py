@@ -196,6 +196,16 @@ def test_a_dated_model_fits_every_row_and_widens_with_time(dated):
     np.testing.assert_allclose(later.aleatoric, later.aleatoric[0], rtol=0.05)
 
 
+def test_a_mistyped_year_is_not_in_the_span_of_the_dates():
+    frame = pl.concat([daily(range(100), 0), daily([-1_500, 700], 0).gather_every(10)])
+    model = train(frame, epochs=2, split_by="day")
+    assert "stray dates, such as 2025-12-01" in summary.split_lines(model.manifest)[0]
+    assert model.calibration.split.period[1] == "2024-04-09"
+    soon, later, far = (model.predict(daily([day], 1)) for day in (100, 191, 600))
+    assert np.all(later.epistemic > 1.2 * soon.epistemic) and set(far.reason) == {"novel"}
+    assert demur.evaluate(model, frame, quiet=True)["basis"] == "backtest"
+
+
 def test_a_dated_model_is_calibrated_on_the_last_few_days(dated):
     model = demur.calibrate(dated[0], daily(range(300, 307), 1), tolerance=9, risk=0.2, quiet=True)
     assert model.policy.status == "backtest"
