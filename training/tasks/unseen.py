@@ -43,12 +43,13 @@ def with_widening(
         ).sum(0)
         variance = variance.diagonal(0, -2, -1) if variance.ndim > 2 else variance
         errors = np.abs(truth - outputs["location"].numpy()) / variance.sqrt().numpy()
-        errors, levels = np.nan_to_num(errors), values[:, at]
+        levels = values[:, at]
         distinct, counts = np.unique(levels[levels < len(column.levels)], return_counts=True)
         large = distinct[counts >= max(FEWEST_ROWS, LARGE_SHARE * len(levels))]
         # New groups have held-out rows of their own to answer for all of them together.
         samples = [errors[levels == level] for level in large] + [errors] * (not column.grouping)
-        worst = max((np.quantile(sample, LEVEL, axis=0).max() for sample in samples), default=0)
+        labelled = [of_target[~np.isnan(of_target)] for sample in samples for of_target in sample.T]
+        worst = max((np.quantile(sample, LEVEL) for sample in labelled if len(sample)), default=0)
         widening = round(1 + MARGIN * max(0.0, float(worst) / NORMAL_HALF_WIDTH - 1), 3)
         columns[at] = column.model_copy(update={"widening": widening})
     return columns

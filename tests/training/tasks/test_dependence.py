@@ -253,17 +253,26 @@ def test_held_out_rows_that_corrections_contradict_certify_nothing(tmp_path):
     assert not found(plane(1_500), corrections=hard).stale
 
 
-def test_a_renamed_level_is_as_wide_as_not_knowing_it():
-    def cars(rows, seed):
-        rng = np.random.default_rng(seed)
-        make = rng.choice(4, rows, p=[0.3, 0.3, 0.2, 0.2])
-        names = np.where(make == 3, rng.integers(10**6, size=rows).astype(str), make.astype(str))
-        frame = plane(rows, seed + 1).with_columns(pl.col("y") + np.array([3, -1, 0.5, 0])[make])
-        return frame.insert_column(0, pl.Series("make", np.char.add("make ", names)))
+def cars(rows, seed):
+    rng = np.random.default_rng(seed)
+    make = rng.choice(4, rows, p=[0.3, 0.3, 0.2, 0.2])
+    names = np.where(make == 3, rng.integers(10**6, size=rows).astype(str), make.astype(str))
+    frame = plane(rows, seed + 1).with_columns(pl.col("y") + np.array([3, -1, 0.5, 0])[make])
+    return frame.insert_column(0, pl.Series("make", np.char.add("make ", names)))
 
+
+def test_a_renamed_level_is_as_wide_as_not_knowing_it():
     model, rows = train(cars(2_500, 0)), cars(3_000, 2).filter(make="make 0")
     assert 0.85 < promise(model, rows)[0] < 0.96
     result = model.predict(rows.with_columns(make=pl.lit("renamed")))
     truth = rows["y"].to_numpy()
     assert np.mean((result.lower <= truth) & (truth <= result.upper)) > 0.85
     assert all("make" in cause for cause in result.cause)
+
+
+def test_missing_labels_do_not_pass_for_small_errors_of_a_renamed_level():
+    frame = cars(2_000, 0).with_columns(z=plane(2_000, 9)["y"])
+    sparse = frame.with_columns(y=pl.when(pl.int_range(pl.len()) % 11 == 0).then("y"))
+    rows = cars(1_000, 2).filter(make="make 0").with_columns(make=pl.lit("renamed"))
+    result, truth = train(sparse, target=["y", "z"]).predict(rows), rows["y"].to_numpy()
+    assert np.mean((result.lower[:, 0] <= truth) & (truth <= result.upper[:, 0])) > 0.85
