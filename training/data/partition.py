@@ -94,9 +94,14 @@ def for_calibration(dependence: Dependence, rows: int, level: float, seed: int) 
     partition.roles[usable], partition.folds[usable] = part.roles, part.folds
     if (levels := dependence.levels) is not None:
         trials = rng.permutation(np.flatnonzero(partition.roles == TRIAL))
-        partition.roles[trials] = CERTIFY
-        partition.roles[trials[np.unique(levels[trials], return_index=True)[1]]] = TRIAL
+        _count_once(partition.roles, trials, levels)
     return partition
+
+
+def _count_once(roles: np.ndarray, rows: Indices, units: Indices) -> None:
+    """A group or a run is one trial, its first of `rows`, however many of them are answered."""
+    roles[rows] = CERTIFY
+    roles[rows[np.unique(units[rows], return_index=True)[1]]] = TRIAL
 
 
 def split_lines(dependence: Dependence, partition: Partition, fit_only: Flags) -> list[str]:
@@ -118,9 +123,8 @@ def _known_and_new(
     """Holds out some whole groups, as new ones, and single rows of the others."""
     levels, roles, rows = np.asarray(dependence.levels), partition.roles, int(free.sum())
     new = free & _some_levels(levels, free, NEW_SHARE * (1 + certifying / 2), rng)
-    partition.hidden[new], roles[new] = True, CERTIFY
-    shuffled = rng.permutation(np.flatnonzero(new))
-    roles[shuffled[np.unique(levels[shuffled], return_index=True)[1]]] = TRIAL
+    partition.hidden[new] = True
+    _count_once(roles, rng.permutation(np.flatnonzero(new)), levels)
 
     # A group's first rows in this order are fitted, so that it is still known.
     runs = np.arange(len(levels)) if dependence.runs is None else dependence.runs
@@ -134,8 +138,8 @@ def _known_and_new(
     wanted = min(KNOWN_SHARE * (1 + certifying) * rows, splitting.MOST_CERTIFY)
     known = spare[: max(fewest, round(wanted))]
     tune, certify = np.split(known, [max(splitting.FEWEST_TUNE, len(known) // 4)])
-    roles[tune], roles[certify] = TUNE, CERTIFY
-    roles[certify[np.unique(runs[certify], return_index=True)[1]]] = TRIAL
+    roles[tune] = TUNE
+    _count_once(roles, certify, runs)
     if (twins := dependence.twins) is not None:
         roles[(roles == FIT) & np.isin(twins, twins[known])] = SKIP
     partition.folds[:] = levels % splitting.CROSS_FIT_FOLDS * partition.held_out
@@ -169,10 +173,12 @@ def _backtests(
             "ones; add data, or give --split-by none"
         )
     fitted = roles == FIT
-    if levels is not None:
-        fitted &= ~_some_levels(levels, free, NEW_SHARE, rng)
     roles[scored] = TRIAL
     roles[scored[: max(splitting.FEWEST_TUNE, len(scored) // 4)]] = TUNE
+    if levels is not None:
+        new = _some_levels(levels, free, NEW_SHARE, rng)
+        fitted &= ~new
+        _count_once(roles, scored[new[scored] & (roles[scored] == TRIAL)], levels)
     partition.folds[scored] = periods(keys[scored], splitting.CROSS_FIT_FOLDS)
     for first, last in itertools.pairwise([*origins, np.inf]):
         later = partition.held_out & (keys > first) & (keys <= last)

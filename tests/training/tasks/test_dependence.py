@@ -10,6 +10,7 @@ import demur
 from demur.io.tables.options import ReadOptions
 from demur.text import summary
 from demur.training.data.partition import for_training
+from demur.training.data.splitting import TRIAL
 from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.detect import open_for_training
 from tests.helpers import plane, run_demur
@@ -204,6 +205,18 @@ def test_a_mistyped_year_is_not_in_the_span_of_the_dates():
     soon, later, far = (model.predict(daily([day], 1)) for day in (100, 191, 600))
     assert np.all(later.epistemic > 1.2 * soon.epistemic) and set(far.reason) == {"novel"}
     assert demur.evaluate(model, frame, quiet=True)["basis"] == "backtest"
+
+
+def test_a_new_group_counts_once_in_a_backtest():
+    frame, store = daily(range(400), 0), np.arange(4_000) % 40
+    offsets = np.random.default_rng(0).normal(size=40)
+    frame = frame.with_columns(
+        pl.col("y") + offsets[store], store=np.char.add("S", store.astype(str))
+    )
+    partition = for_training(found(frame, target="y"), np.zeros(4_000, bool), 0.9, False, 0)
+    new = ~np.isin(store, store[partition.backtests[-1][0]])
+    trials = store[new & (partition.roles == TRIAL)]
+    assert sorted(trials) == sorted(set(store[new])) != []
 
 
 def test_a_dated_model_is_calibrated_on_the_last_few_days(dated):
