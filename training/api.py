@@ -111,6 +111,7 @@ def _train(
                 split=split,
                 fitted_hashes=hashes,
                 repeat_share=repeats,
+                copy_share=fingerprint.copy_share(),
             )
             graph = _graph(driver, task, training, fitting) if first else None
         if graph is None:

@@ -98,6 +98,7 @@ class Training(Record):
     split: Split
     fitted_hashes: str = Field(description="The smallest 32-bit hashes of the fitted rows.")
     repeat_share: float = Field(description="Share of held-out rows equal to a fitted row.")
+    copy_share: float = Field(default=0, description="Share of all rows equal to another.")
 
 
 class Calibration(Record):

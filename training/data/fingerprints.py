@@ -98,16 +98,28 @@ class Fingerprint:
         repeats = np.isin(self.hashes[held_out], self.hashes[fitted_rows & ~held_out]).mean()
         return Split.pack(fitted[:SAMPLED_HASHES]), float(repeats)
 
-    def refuse_fitted_rows(self, training: Training, label: str) -> None:
+    def copy_share(self) -> float:
+        counts = np.unique(self.hashes, return_counts=True)[1]
+        return float(counts[counts > 1].sum() / counts.sum())
+
+    def fitted_share(self, training: Training, usual: float) -> float:
+        """The share of these rows that were fitted, or 0 if it is not clearly above `usual`."""
         sample = Split.unpack(training.fitted_hashes).view(np.uint32)
         # The sample is every fitted hash up to its largest, so below that it misses none.
         comparable = self.hashes
         if len(sample) == SAMPLED_HASHES:
             comparable = comparable[comparable <= sample[-1]]
         seen, count = int(np.isin(comparable, sample).sum()), len(comparable)
-        by_chance = min(1.0, 1.5 * training.repeat_share + 0.05)
-        if count and stats.binom.sf(seen - 1, count, by_chance) < 0.01:
+        by_chance = min(1.0, 1.5 * usual + 0.05)
+        return seen / count if count and stats.binom.sf(seen - 1, count, by_chance) < 0.01 else 0
+
+    def refuse_fitted_rows(self, training: Training, label: str, copies: bool = False) -> None:
+        """With `copies`, they may repeat fitted rows as often as the training table's rows do."""
+        if share := self.fitted_share(
+            training, max(training.repeat_share, copies * training.copy_share)
+        ):
             raise DemurError(
-                f"about {seen / count:.0%} of the rows in {label} were used to fit this model, "
-                "which would flatter it; give new rows only, or the training data unchanged"
+                f"about {share:.0%} of the rows in {label} were used to fit this model, or are "
+                "copies of such rows, which would flatter it; give new rows only, or the training "
+                "data unchanged"
             )

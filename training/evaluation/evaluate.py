@@ -37,7 +37,7 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     loaded = model if isinstance(model, Model) else load(model)
     table = open_for_model(data, loaded.manifest, reading, lambda text: notice(text, quiet))
     table.groups = table.grouped_by(by, "--by") if by else None
-    compared, basis = _compare_table(loaded, table)
+    compared, basis = _compare_table(loaded, table, quiet)
     level = loaded.calibration.level
     figures = {"model": loaded.name, "version": loaded.version, "level": level, "basis": basis}
     figures["targets"] = loaded.targets
@@ -61,7 +61,7 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     return figures
 
 
-def _compare_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
+def _compare_table(model: Model, table: Task, quiet: bool) -> tuple[pl.DataFrame, str]:
     """Lines whose `row` is a position in the table, and which of its rows they are."""
     manifest = model.manifest
     fingerprint = Fingerprint(table.row_hashes)
@@ -78,7 +78,11 @@ def _compare_table(model: Model, table: Task) -> tuple[pl.DataFrame, str]:
                 )
             break
     else:
-        fingerprint.refuse_fitted_rows(manifest.training, table.label)
+        training = manifest.training
+        fingerprint.refuse_fitted_rows(training, table.label, copies=True)
+        if share := fingerprint.fitted_share(training, training.repeat_share):
+            copies = f"About {share:.0%} of these rows are copies of fitted ones"
+            notice(f"{copies}, so cases that are new will do worse than this.", quiet)
         rows, basis = np.arange(len(table)), "new"
         outputs, truth = outputs_and_truth(model.graph, table, rows)
         compared = compare(manifest, model.calibration, model.policy, outputs, truth)

@@ -70,6 +70,19 @@ def test_too_few_distinct_rows_are_blamed_on_the_repeats():
         train(pl.concat([plane(27)] * 2))
 
 
+def test_a_random_part_of_a_table_with_repeats_is_evaluated_but_calibrates_nothing(capsys):
+    frame = pl.concat([plane(1_500), plane(1_500).head(300)]).sample(
+        fraction=1, shuffle=True, seed=0
+    )
+    model, test = train(frame.head(1_400), epochs=2), frame.tail(400)
+    assert demur.evaluate(model, test)["rows"] == 400
+    assert "are copies of fitted ones" in capsys.readouterr().err
+    with pytest.raises(demur.DemurError, match="or are copies of such rows"):
+        demur.calibrate(model, test)
+    with pytest.raises(demur.DemurError, match="were used to fit"):
+        demur.evaluate(model, frame.head(400))
+
+
 def test_rows_that_are_equal_by_chance_are_real_draws():
     rng = np.random.default_rng(0)
     a, b = rng.integers(0, 12, (2, 2_000))
