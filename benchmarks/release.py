@@ -15,12 +15,13 @@ from benchmarks.wrk import wrk
 HERE = Path(__file__).parents[1]
 
 
-def train(checkout: Path, table: Path, model: Path) -> float:
+def train(checkout: Path, table: Path, model: Path) -> list[float]:
     """The whole command, in seconds."""
+    model.parent.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "demur", "train", table, "--out", model, "--quiet"]
     variables, started = os.environ | {"PYTHONPATH": str(checkout / "src")}, time.perf_counter()
     subprocess.run(command, env=variables, check=True, capture_output=True)
-    return time.perf_counter() - started
+    return [time.perf_counter() - started]
 
 
 def serve(checkout: Path, table: Path, model: Path) -> list[float]:
@@ -42,19 +43,20 @@ def main() -> None:
     arguments = common.parser(__doc__)
     arguments.add_argument("checkout", type=Path, help="a clone at the release to compare with")
     arguments.add_argument("tables", type=Path, nargs="+", help="CSV files, with the target last")
-    arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument("--trainings", type=int, default=1)
+    arguments.add_argument("--rounds", type=int, default=7, help="of serving, which is noisier")
     args, lines = arguments.parse_args(), []
     checkouts = {"this": HERE, "released": args.checkout.resolve()}
     for table in args.tables:
         models = {name: common.RESULTS / name / "der.onnx" for name in checkouts}
-        rounds: dict[str, list[list[float]]] = {name: [] for name in checkouts}
-        for _ in range(args.rounds):
-            for name, checkout in checkouts.items():
-                models[name].parent.mkdir(parents=True, exist_ok=True)
-                seconds = train(checkout, table, models[name])
-                rounds[name].append([seconds, *serve(checkout, table, models[name])])
-        new, old = (np.median(figures, axis=0) for figures in rounds.values())
-        lines.append([table.stem, *(f"{ratio:.2f}" for ratio in new / old)])
+        ratios = []
+        for measure, rounds in (train, args.trainings), (serve, args.rounds):
+            pairs = [
+                [measure(checkout, table, models[name]) for name, checkout in checkouts.items()]
+                for _ in range(rounds)
+            ]
+            ratios += np.median([np.divide(*pair) for pair in pairs], axis=0).tolist()
+        lines.append([table.stem, *(f"{ratio:.2f}" for ratio in ratios)])
     header = ["Table", "Training time", "1 row, 64 connections", "1 row, alone", "1,000 rows"]
     common.print_table("Over the release's; the last three are rates", header, lines)
 
