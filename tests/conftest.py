@@ -12,6 +12,13 @@ from tests.helpers import assert_no_exception_logged, plane, program
 from tests.postgres import Postgres, programs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+SLOWEST = "install", "docs", "dependence", "keypoints", "cli", "crashes", "long_runs", "module"
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the workers end together."""
+    places = {f"test_{name}": at for at, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def made_once(make):

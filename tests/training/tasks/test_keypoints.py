@@ -247,7 +247,8 @@ def test_lifting_joints_to_3d(poses, method, multivariate):
         "subject",
     )
     assert found["rmse"]["x"] < 0.4 * found["rmse_of_constant"]["x"]
-    assert 0.82 < found["ellipse_coverage"] < 0.97
+    # Only two subjects are held out, so the intervals keep a margin.
+    assert 0.88 < found["ellipse_coverage"] < 0.98
     assert tuple(found["calibration_by_part"]) == METHODS[method].parts
     flat = body(np.random.default_rng(1))[:, :2]
     result = model.predict([flat, flat * 80 + 300, flat * 0, flat[:3]])
