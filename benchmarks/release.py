@@ -43,7 +43,7 @@ def main() -> None:
     arguments = common.parser(__doc__)
     arguments.add_argument("checkout", type=Path, help="a clone at the release to compare with")
     arguments.add_argument("tables", type=Path, nargs="+", help="CSV files, with the target last")
-    arguments.add_argument("--trainings", type=int, default=1)
+    arguments.add_argument("--trainings", type=int, default=3)
     arguments.add_argument("--rounds", type=int, default=7, help="of serving, which is noisier")
     args, lines = arguments.parse_args(), []
     checkouts = {"this": HERE, "released": args.checkout.resolve()}

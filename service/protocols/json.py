@@ -48,11 +48,13 @@ class JsonDecoder(Generic[Request]):
             raise HttpError(422, f"{str(error)[:300]}; send {self._shape}") from None
 
     def _without_extras(self, document: dict[str, Any]) -> dict[str, Any]:
-        """Other keys are ignored, unless that would silently drop a threshold."""
+        """Other keys are ignored, unless that would silently drop a threshold or a query."""
         known = self._kind.__struct_fields__
         for key, value in document.items():
             nested = list(value) if isinstance(value, dict) else []
-            if key not in known and any(map(resembles_a_parameter, [key, *nested])):
+            # A client's own "level" may be a word or a whole number.
+            asks = key in ("quantiles", "above") or (key == "level" and isinstance(value, float))
+            if key not in known and (asks or any(map(resembles_a_parameter, [key, *nested]))):
                 raise HttpError(422, f'{quoted(key)} is out of place; options go in "parameters"')
         return {key: value for key, value in document.items() if key in known}
 

@@ -66,6 +66,8 @@ def test_a_bad_value_names_its_instance_and_column(predict, token):
         ({"instances": [ORDINARY], "parameters": {"max_epistemic": math.nan}}, 422, "finite"),
         ({"instances": [ORDINARY], "parameters": {"on_invalid": "skip"}}, 422, "on_invalid"),
         ({"instances": [ORDINARY], "max_epistemic": 1}, 422, "out of place"),
+        ({"instances": [ORDINARY], "level": 0.99}, 422, "out of place"),
+        ({"instances": [ORDINARY], "above": 50}, 422, "out of place"),
         ({"instances": [ORDINARY], "params": {"max_epistemic": 1}}, 422, "out of place"),
         ({"instances": [ORDINARY], "options": {"maxEpistemic": 1}}, 422, "out of place"),
         (b'{"instances": [' + b"[]," * 2_000_000 + b"[]]}", 413, "a million"),
