@@ -124,5 +124,5 @@ def jobs(who: str, seeds: int) -> list[tuple[str, str, str | int, int]]:
 
 
 def run(data: Path, checkout: Path, everyone: list[str], seeds: int) -> dict[tuple, common.Result]:
-    todo = [(data, checkout, *job) for who in everyone for job in jobs(who, seeds)]
-    return {job[2:]: result for job, result in common.resumable("untidy", measure, todo).items()}
+    fits = [(data, checkout, *job) for who in everyone for job in jobs(who, seeds)]
+    return {job[2:]: result for job, result in common.resumable("untidy", measure, fits).items()}

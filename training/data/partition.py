@@ -39,6 +39,9 @@ class Dependence:
     stale: bool = False
     words: str | None = None
 
+    def usable(self, rows: int) -> Flags:
+        return np.ones(rows, bool) if self.copies is None else ~self.copies
+
     def units(self, rows: int) -> Indices:
         """The same number for rows that a member's fold keeps together."""
         if self.groups is not None and self.backtest:
@@ -58,7 +61,7 @@ def for_training(
     dependence: Dependence, fit_only: Flags, level: float, certifying: bool, seed: int
 ) -> Partition:
     rng, rows = np.random.default_rng(seed), len(fit_only)
-    usable = np.ones(rows, bool) if dependence.copies is None else ~dependence.copies
+    usable = dependence.usable(rows)
     free, groups = usable & ~fit_only, dependence.groups
     what = "rows with a target" if usable.all() else "rows that do not repeat another"
     splitting.require_rows(int(free.sum()), level, splitting.FEWEST_FIT, what)
@@ -82,7 +85,7 @@ def for_training(
 
 
 def for_calibration(dependence: Dependence, rows: int, level: float, seed: int) -> Partition:
-    usable = np.ones(rows, bool) if dependence.copies is None else ~dependence.copies
+    usable = dependence.usable(rows)
     groups, partition = dependence.groups, Partition.all(np.full(rows, SKIP))
     rng = np.random.default_rng(seed)
     if groups is not None and groups.levels is None:
@@ -134,7 +137,7 @@ def _known_and_new(
     place = np.arange(len(order)) - levels[order].searchsorted(levels[order])
     spare = order[place >= dependence.kept]
     spare = spare[np.argsort(rng.permutation(len(runs))[runs[spare]], kind="stable")]
-    fewest = splitting.rows_for_level(level) + 1 + splitting.FEWEST_TUNE
+    fewest = splitting.fewest_held_out(level)
     wanted = min(KNOWN_SHARE * (1 + certifying) * rows, splitting.MOST_CERTIFY)
     known = spare[: max(fewest, round(wanted))]
     tune, certify = np.split(known, [max(splitting.FEWEST_TUNE, len(known) // 4)])
@@ -166,7 +169,7 @@ def _backtests(
     keys, roles = dates.keys, partition.roles
     origins = _origins(keys[free & ~np.isnan(keys)])
     scored = rng.permutation(np.flatnonzero(free & (keys > origins[0])))[:MOST_BACKTESTED]
-    fewest = splitting.rows_for_level(level) + 1 + splitting.FEWEST_TUNE
+    fewest = splitting.fewest_held_out(level)
     if min(len(scored), int(np.sum(free & (keys <= origins[0])))) < fewest:
         raise DemurError(
             f"a backtest by {quoted(dates.name)} takes {fewest} earlier rows and {fewest} later "

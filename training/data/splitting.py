@@ -136,10 +136,14 @@ def folds(unit: Indices, count: int, rng: np.random.Generator) -> Indices:
     return rng.permutation(len(distinct))[position] % count
 
 
+def fewest_held_out(level: float) -> int:
+    return rows_for_level(level) + 1 + FEWEST_TUNE
+
+
 def require_rows(
     rows: int, level: float, fewest_fit: int, what: str = "rows with a target"
 ) -> None:
-    _require(rows, rows_for_level(level) + 1 + FEWEST_TUNE + fewest_fit, what, level)
+    _require(rows, fewest_held_out(level) + fewest_fit, what, level)
 
 
 def _require(count: int, needed: int, what: str, level: float) -> None:

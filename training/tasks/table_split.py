@@ -20,7 +20,7 @@ from demur.training.data.partition import Dependence
 from demur.training.data.splitting import Groups
 from demur.training.tasks.pilot import PilotTask
 
-FEWEST_ROWS, FEWEST_DATES, FEWEST_SPARE = 60, 4, 30
+FEWEST_ROWS, FEWEST_TESTED_DATES, FEWEST_SPARE = 60, 4, 30
 # Fewer repeats than this share are handled, but are not worth a line.
 FEW_COPIES = 0.05
 # An id must account for this much of what neighbours share, unless its own share is large.
@@ -239,7 +239,8 @@ def _date_that_matters(
         )
         for at, column in enumerate(table.columns)
         if isinstance(column, DateColumn)
-        and len(np.unique(dates := table.values[rows, at])) >= FEWEST_DATES + np.isnan(dates).any()
+        and len(np.unique(dates := table.values[rows, at]))
+        >= FEWEST_TESTED_DATES + np.isnan(dates).any()
         and np.isnan(dates).mean() < 0.5
     }
     return max(shares, key=shares.__getitem__) if any(shares.values()) else None
