@@ -166,6 +166,7 @@ def _model_routes(service: Service) -> APIRouter:
             "max_instances": most_instances(model.manifest),
             "max_body_bytes": service.settings.max_body_bytes,
             "reviews": service.writer is not None,
+            "packed": True,
         }
         return model.graph.describe(model.name) | serving
 

@@ -19,6 +19,7 @@ from demur.service.limits import most_instances, too_large
 from demur.service.metrics import ModelMetrics
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import InferenceCodec
+from demur.service.protocols.packed import MEDIA_TYPE, PackedCodec
 from demur.service.reviews.capture import Capture
 from demur.service.settings import Settings
 
@@ -55,6 +56,7 @@ class Batcher:
         self._answer = functools.partial(batches.answer, model, capture)
         self.instances = InstancesCodec(model)
         self.inference = InferenceCodec(model, writer is not None)
+        self._packed = PackedCodec(model)
         self._most_body = settings.max_body_bytes
         self._most_queued = int(settings.max_queue_mb * 2**20)
         self._most_uploading = max(self._most_queued, self._most_body)
@@ -106,6 +108,8 @@ class Batcher:
         if (error := self._admit(headers, len(body))) is not None:
             caller.reply(self.reject(error))
             return
+        if headers.get(b"content-type") == MEDIA_TYPE:
+            codec = self._packed
         if not self._arrivals:
             # This runs once the loop has read all that is ready, so nothing waits for company.
             asyncio.get_running_loop().call_soon(self._dispatch)

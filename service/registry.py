@@ -93,10 +93,14 @@ class Registry:
     def _install(self, path: Path, batcher: Batcher) -> None:
         """Requests that the old model has taken stay with it."""
         model, name = batcher.model, batcher.model.name
+        old = self.models.get(name)
         self.models[name], self._files[name] = batcher, path
         why = model.graph.runner.why_not_cuda
         device = model.device + (f" (not CUDA: {why})" if why else "")
         log.info("Loaded %s %s (%s) on %s", name, model.version, model.manifest.method, device)
+        if old and old.model.policy.status == "certified" != model.policy.status:
+            fields = with_fields(model=name, version=model.version, replaces=old.model.version)
+            log.warning("A certified model was replaced by one that is not", extra=fields)
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -108,7 +108,7 @@ def test_several_targets_have_their_quantiles_last(lopsided, tmp_path):
     )
     demur.score(lopsided, rows, tmp_path / "out.parquet", **asked)
     out = pl.read_parquet(tmp_path / "out.parquet")
-    assert out.columns[-11:-7] == ["cause", "count_mean", "cost_mean", "count_quantile_0.9"]
+    assert out.columns[-11:-7] == ["model_version", "count_mean", "cost_mean", "count_quantile_0.9"]
     np.testing.assert_allclose(out["cost_quantile_0.2"], result.quantiles[:, 1, 1], 1e-4)
     np.testing.assert_allclose(out["count_mean"], result.mean[:, 0], 1e-4)
 
@@ -133,7 +133,7 @@ def test_the_command_appends_the_same_numbers(model, folder, server, fresh, tmp_
     source = f"{server.url}/v1/models/braking" if remote else folder / "braking.onnx"
     flags = "--level", 0.5, "--quantiles", "0.99,0.1", "--above", "distance_m=20"
     out = pl.read_csv(run_demur("predict", source, data, *flags).stdout.encode())
-    assert out.columns[-5:] == ["cause", *NEW_COLUMNS]
+    assert out.columns[-6:] == ["cause", "model_version", *NEW_COLUMNS]
     result = model.predict(fresh[:50], **ASKED)
     expected = [result.upper, result.mean, *result.quantiles.T, result.probability_above]
     np.testing.assert_allclose(out.select("upper", *NEW_COLUMNS).to_numpy().T, expected, 1e-4)

@@ -22,7 +22,16 @@ def scored(model, tmp_path, *lines, header=HEADER, **options):
 
 def test_cells_stay_as_they_were(model, tmp_path):
     (row,) = scored(model, tmp_path, '007,050.0,-1.50," Dry",NA')
-    assert list(row) == [*HEADER.split(","), *FIELDS, "defer", "reason", "cause", "mean"]
+    assert list(row) == [
+        *HEADER.split(","),
+        *FIELDS,
+        "defer",
+        "reason",
+        "cause",
+        "model_version",
+        "mean",
+    ]
+    assert row["model_version"] == model.version
     assert list(row.values())[:5] == ["007", "050.0", "-1.50", " Dry", "NA"]
     assert float(row["prediction"]) == model.predict([[50, -1.5, "dry", None]]).prediction[0]
 
@@ -69,7 +78,7 @@ def test_json_lines_keep_their_own_values(model, tmp_path):
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
     demur.score(model, tmp_path / "in.jsonl", tmp_path / "out.jsonl")
     out = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
-    assert [dict(list(row.items())[:-10]) for row in out] == records
+    assert [dict(list(row.items())[:-11]) for row in out] == records
     demur.score(model, tmp_path / "in.jsonl", tmp_path / "out.csv")
     assert pl.read_csv(tmp_path / "out.csv", infer_schema=False)["id"][0] == str(2**64 + 1)
 

@@ -152,6 +152,7 @@ class Model:
 
             return Predictions.join(in_parallel(part, range(0, count, step)))
         result = self._answerer.answer(self.graph.outputs(rows))
+        result.version = self.version
         if not keep_distribution:
             result.distribution = None
         return result

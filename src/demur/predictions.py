@@ -96,6 +96,8 @@ class Predictions:
     review_ids: dict[int, str] = field(default_factory=dict)
     positions: Indices | None = None
     """Of a part: where each of its rows is in the whole."""
+    version: str | None = None
+    """Of the model that answered. None if a service gave no answer."""
 
     def __len__(self) -> int:
         return len(self.codes)

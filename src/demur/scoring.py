@@ -12,7 +12,8 @@ import numpy as np
 import polars as pl
 
 from demur.arrays import Floats
-from demur.client.client import Client
+from demur.client.client import Client, Prepared, checked_parameters
+from demur.client.described import Described
 from demur.client.transport import is_url
 from demur.errors import DemurError, Unreachable, listed, quoted, suggestion
 from demur.inputs.base import Outgoing
@@ -32,7 +33,7 @@ from demur.query import Query
 from demur.runtime.threads import ahead
 from demur.text.progress import notice, progress_bar, say_some
 
-CLASH_PREFIX = "model_"
+CLASH_PREFIX, VERSION = "model_", "model_version"
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Scored:
     deferred: collections.Counter[str] = field(default_factory=collections.Counter)
     """How many rows were deferred for each reason."""
     first_problem: str | None = None
+    versions: collections.Counter[str] = field(default_factory=collections.Counter)
+    """How many rows each version of the model answered. A service may swap it meanwhile."""
 
 
 @takes(ScoreOptions)
@@ -71,7 +74,8 @@ def score(options: ScoreOptions) -> Scored:
             source = stack.enter_context(_local_answers(loaded, options))
         table, has_reviews = source.table, source.has_reviews
         _refuse_clashes(table, usual := _answer_columns(source.empty, prefix, has_reviews))
-        wanted = [prefix + name for name in _distribution_columns(source.empty, source.query)]
+        later = _later_columns(source.empty, source.query)
+        wanted = [prefix + column.name for column in later]
         names = _free_names(wanted, [*table.names, *(column.name for column in usual)])
         for old, new in zip(wanted, names, strict=True):
             if new != old:
@@ -80,9 +84,9 @@ def score(options: ScoreOptions) -> Scored:
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
         advance = stack.enter_context(progress_bar("Scoring", options.quiet))
         for batch, result in source.answers:
-            more = zip(names, _distribution_columns(result, source.query).values(), strict=True)
-            columns = _answer_columns(result, prefix, has_reviews)
-            columns += [pl.Series(name, values, nan_to_null=True) for name, values in more]
+            more = _like(later, _later_columns(result, source.query))
+            columns = _like(usual, _answer_columns(result, prefix, has_reviews))
+            columns += map(pl.Series.alias, more, names)
             frame = batch.frame.hstack(columns)
             parts = (
                 [frame] if deferred is None else map(frame.filter, (~result.defer, result.defer))
@@ -92,11 +96,16 @@ def score(options: ScoreOptions) -> Scored:
             summary.rows += len(result)
             counts = np.bincount(result.codes, minlength=len(REASONS)).tolist()
             summary.deferred += {r: n for r, n in zip(REASONS, counts, strict=True) if r}
+            summary.versions += {result.version: len(result)} if result.version else {}
             if result.details and summary.first_problem is None:
                 row = min(result.details)
                 summary.first_problem = f"{table.place(batch, row)}: {result.details[row]}"
             advance(batch.done)
     say_some(table.notices, lambda text: notice(text, options.quiet))
+    if len(summary.versions) > 1:
+        shares = ", ".join(f"{v} answered {n:,} rows" for v, n in summary.versions.items())
+        text = f"The model was swapped meanwhile: {shares}. {quoted(names[0])} says which."
+        notice(text, options.quiet)
     return summary
 
 
@@ -138,12 +147,8 @@ def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]
             answers = ((b, client.unanswered(failure, len(b.frame), query)) for b in table.batches)
             yield _Answers(table, answers, empty, query, True)
         return
-    parameters, query = client.parameters(**options.maxima), client.query(**asked)
-
-    def answer(item: tuple[Batch, Outgoing]) -> tuple[Batch, Predictions]:
-        key = run and f"{run} {item[0].numbers[:1]}"
-        return item[0], client.send(item[1], parameters, query, key)
-
+    query = client.query(**asked)
+    empty = client.predict([], **asked, **options.maxima)
     with model.input.open(data, options, model.bytes_per_instance) as source:
         table, column = source.table, _key_column(source.table, options.key)
 
@@ -151,8 +156,23 @@ def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]
             rows = source.outgoing(batch)
             return rows if column is None else rows._replace(keys=batch.frame[column].to_list())
 
+        def answer(item: tuple[Batch, Outgoing]) -> tuple[Batch, Predictions]:
+            batch, rows = item
+
+            def prepare(served: Described) -> Prepared:
+                if served.target_names != model.target_names:
+                    raise DemurError(f"{model.name} was replaced by a model of other targets")
+                # The file is read in the first version's terms, and plain values suit any other.
+                ready = rows if served is model else outgoing(batch)
+                ready = ready if served.version == model.version else ready._replace(matrix=None)
+                return ready, checked_parameters(served, **options.maxima), query
+
+            try:
+                return batch, client.send(prepare, run and f"{run} {batch.numbers[:1]}")
+            except Unreachable as error:
+                return batch, client.unanswered(error, len(batch.frame), query)
+
         batches = ((batch, outgoing(batch)) for batch in table.batches)
-        empty = client.predict([], **asked)
         yield _Answers(table, ahead(answer, batches), empty, query, model.reviews)
 
 
@@ -196,8 +216,20 @@ def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list
     return [column.alias(prefix + column.name) for column in columns]
 
 
-def _distribution_columns(result: Predictions, query: Query | None) -> dict[str, Floats]:
+def _later_columns(result: Predictions, query: Query | None) -> list[pl.Series]:
     """They follow the other columns, whose positions then do not depend on the model or query."""
+    version = pl.repeat(result.version, len(result), dtype=pl.String, eager=True)
+    numbers = _distribution(result, query).items()
+    return [version.alias(VERSION), *(pl.Series(n, v, nan_to_null=True) for n, v in numbers)]
+
+
+def _like(header: list[pl.Series], columns: list[pl.Series]) -> list[pl.Series]:
+    """A version that is swapped in may have other fields than those that the file began with."""
+    given = {column.name: column for column in columns}
+    return [given[c.name] if c.name in given else c.clear(len(columns[0])) for c in header]
+
+
+def _distribution(result: Predictions, query: Query | None) -> dict[str, Floats]:
     fields = {"mean": result.mean}
     if query and query.quantiles and result.quantiles is not None:
         names = (f"quantile_{level}" for level in query.quantiles)

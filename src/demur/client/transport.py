@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -15,6 +16,14 @@ KEY_VARIABLE = "DEMUR_API_KEY"
 RETRY_STATUSES = 408, 429, 502, 503, 504
 CONNECT_SECONDS, LONGEST_WAIT, CONNECTIONS = 5, 60, 16
 _ROUTE = re.compile(r"(.*?)(?:/v1/models(?:/([^/]+?)(?::predict)?)?|/predict)?/*$", re.DOTALL)
+
+
+class Refused(DemurError):
+    """The service found fault with the request."""
+
+    def __init__(self, message: str, status: int = 422) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def is_url(target: object) -> bool:
@@ -57,9 +66,9 @@ class Connection:
         path: str,
         body: bytes | None = None,
         headers: dict[str, str] | None = None,
-        kind: Any = Any,
+        decode: Callable[[bytes], Any] = msgspec.json.decode,
     ) -> Any:
-        """GET, or POST if there is a body. The reply is JSON of this `kind`."""
+        """GET, or POST if there is a body."""
         url, method = self.base + path, "GET" if body is None else "POST"
         headers = {"Content-Type": "application/json"} | self.headers | (headers or {})
         try:
@@ -73,11 +82,11 @@ class Connection:
             with contextlib.suppress(ValueError, KeyError, TypeError):
                 message = msgspec.json.decode(reply.data)["error"]
             message += f"; the client takes it from {KEY_VARIABLE}" * (reply.status == 401)
+            message = f"{url} answered {reply.status}: {message}"
             transient = reply.status in RETRY_STATUSES or reply.status >= 500
-            failure = Unreachable if transient else DemurError
-            raise failure(f"{url} answered {reply.status}: {message}")
+            raise Unreachable(message) if transient else Refused(message, reply.status)
         try:
-            return msgspec.json.decode(reply.data, type=kind)
+            return decode(reply.data)
         except ValueError:
             raise Unreachable(f"{url} does not answer as a demur server does") from None
 
@@ -85,7 +94,8 @@ class Connection:
         """The one that the URL names, or all that are served."""
         if self.named is not None:
             return [self.named]
-        return [model.name for model in self.ask("/v1/models", kind=_Listing).models]
+        listing = self.ask("/v1/models", decode=msgspec.json.Decoder(_Listing).decode)
+        return [model.name for model in listing.models]
 
     def only_model(self) -> str:
         if len(names := self.model_names()) != 1:

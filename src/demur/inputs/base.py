@@ -56,6 +56,14 @@ class RequestTensor(msgspec.Struct, gc=False):
         return cells if isinstance(cells, list) else list(cells.tolist())
 
 
+class Matrix(NamedTuple):
+    """Rows as one version of a model reads them. They travel far faster than as JSON."""
+
+    values: Floats
+    odd: dict[int, Json]
+    """The instances that the values do not say all of, by row."""
+
+
 class Outgoing(NamedTuple):
     """What a client sends. It reads the rows first, exactly as a local model would."""
 
@@ -64,6 +72,8 @@ class Outgoing(NamedTuple):
     """These rows go in a form that the service must also find invalid. Iterating may add more."""
     keys: Sequence[Any]
     """One for each row, which may be None."""
+    matrix: Matrix | None = None
+    """The same rows, if the input has this form for them."""
 
 
 class Source(NamedTuple):
@@ -191,6 +201,18 @@ class Input(Record):
     # The client
 
     def to_json(self, instance: Any) -> Json:
+        raise NotImplementedError
+
+    def share_of_request(self, instance: Json) -> float:
+        """How much it takes of the input's own limit on one request."""
+        return 0
+
+    def read_matrix(self, content: bytes) -> Floats:
+        """The checked values of a client's `Matrix`."""
+        raise DemurError("this model takes no matrix; send instances")
+
+    def matrix_instances(self, values: Floats) -> list[Json]:
+        """Only an input that has `read_matrix` needs it."""
         raise NotImplementedError
 
     def outgoing(self, given: Any) -> Outgoing:

@@ -190,6 +190,11 @@ class ImageInput(Input):
         image = {"b64": base64.b64encode(content).decode()}
         return {self.name: image} | ({"box": box} if box else {})
 
+    def share_of_request(self, instance: Json) -> float:
+        with contextlib.suppress(DemurError):
+            return Photo(_parts(instance)[0]).area / MOST_PIXELS_PER_REQUEST
+        return 0
+
     def words(self) -> str:
         part = "a square around the box" if self.boxed else "the whole image"
         return f"{part}, at {self.width} x {self.height} pixels, through {self.backbone}"

@@ -14,7 +14,9 @@ import numpy as np
 from msgspec.structs import astuple
 from pydantic import Field
 
+from demur.arrays import Floats
 from demur.errors import DemurError, listed, quoted
+from demur.inputs import sending
 from demur.inputs.base import (
     GRAPH_INPUT,
     Input,
@@ -36,16 +38,14 @@ from demur.inputs.columns import (
     Column,
     NumberColumn,
     Rows,
-    as_instance,
     column_words,
     match_names,
 )
 from demur.inputs.encoding import Encoded, Encoder, familiar_range
-from demur.inputs.instances import KEY, InstanceReader, sendable
-from demur.io.tables.cells import fold
+from demur.inputs.instances import KEY, InstanceReader
 from demur.io.tables.options import ReadOptions
 
-LONGEST_UNREADABLE, MOST_LINES = 400, 50
+MOST_LINES = 50
 # A load test's numbers stay this share of their range from the example, so most are ordinary.
 JITTER, LOAD_TEST_ROWS = 0.02, 1_000
 
@@ -188,48 +188,23 @@ class TableInput(Input):
         if isinstance(given, np.ndarray):
             given = given.reshape(-1, len(self.columns))
         given = [given] if isinstance(given, Mapping) else given
-        return self._send_rows(rows, given.__getitem__, keys_in(given))
+        return sending.outgoing(self.encoder, rows, given.__getitem__, keys_in(given))
 
     def to_json(self, instance: Any) -> Json:
-        (cells,), problems, _ = self.outgoing([instance])
+        (cells,), problems, *_ = self.outgoing([instance])
         if problems:
             raise DemurError(str(problems[0]))
-        return {name: None if cell != cell else cell for name, cell in cells.items()}
+        return cells
+
+    def read_matrix(self, content: bytes) -> Floats:
+        return sending.read_matrix(self.columns, content)
+
+    def matrix_instances(self, values: Floats) -> list[Json]:
+        return sending.spelt(self.columns, values)
 
     def _send_frame(self, rows: Rows, frame: Any) -> Outgoing:
         keys = frame[KEY].to_list() if KEY in frame.columns else [None] * len(frame)
-        return self._send_rows(rows, lambda row: frame.row(row, named=True), keys)
-
-    def _send_rows(self, rows: Rows, original: Callable[[int], Any], keys: list[Any]) -> Outgoing:
-        """Spells each cell in one plain way. A new category keeps its `original` spelling."""
-        with np.errstate(all="ignore"):
-            problems = self.encoder.encode(rows).problems
-        names = self.column_names()
-
-        def cell_text(row: int, at: int) -> str:
-            given = original(row)
-            if isinstance(given, Mapping):
-                folded = {fold(str(name)): cell for name, cell in given.items()}
-                return str(given.get(names[at], folded.get(fold(names[at]))))
-            return str(given[at])
-
-        by_column = []
-        for at, (column, values) in enumerate(zip(self.columns, rows.values.T, strict=True)):
-            cells: list[Any] = values.tolist()
-            if not isinstance(column, NumberColumn):
-                distinct, places = np.unique(values, return_inverse=True)
-                spelt = [as_instance([column], [value])[column.name] for value in distinct.tolist()]
-                cells = np.array(spelt, object)[places].tolist()
-            if isinstance(column, CategoryColumn):
-                for row in np.flatnonzero(values == len(column.levels)).tolist():
-                    cells[row] = sendable(cell_text(row, at))
-            by_column.append(cells)
-        instances = [dict(zip(names, cells, strict=True)) for cells in zip(*by_column, strict=True)]
-        for row, problem in problems.items():
-            at = 0 if problem.column is None else names.index(problem.column)
-            text = f"{problem}: {original(row)}" if problem.column is None else cell_text(row, at)
-            instances[row][names[at]] = {"unreadable": sendable(text[:LONGEST_UNREADABLE])}
-        return Outgoing(instances, problems, keys)
+        return sending.outgoing(self.encoder, rows, lambda row: frame.row(row, named=True), keys)
 
     def summary_lines(self) -> list[str]:
         width = min(32, max(map(len, self.column_names())))

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from demur.client.client import Described
+from demur.client.described import Described
 from demur.client.transport import Connection, is_url, model_path
 from demur.errors import DemurError
 from demur.loadtest.generator import generate
