@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,14 +12,47 @@ from demur.runtime.environment import cpu_limit
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_NAME = "demur-core"
+_this_thread = threading.local()
 
 
 def in_parallel(work: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`map` over the cores. Nested, it stays on its thread: waiting there could deadlock."""
-    if min(len(items), cpu_limit()) < 2 or threading.current_thread().name.startswith(_NAME):
+    """`map` over the cores. Nested, it stays on its thread.
+
+    The caller works through its own items, and idle threads help it. So it never waits for
+    another caller's work, such as a large batch of another model.
+    """
+    threads = min(len(items), cpu_limit())
+    if threads < 2 or getattr(_this_thread, "is_working", False):
         return list(map(work, items))
-    return list(_pool().map(work, items))
+    waiting = collections.deque(enumerate(items))
+    results: dict[int, Result] = {}
+    errors: dict[int, Exception] = {}
+
+    def work_through() -> None:
+        _this_thread.is_working = True
+        try:
+            while True:
+                try:
+                    at, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[at] = work(item)
+                except Exception as error:
+                    errors[at] = error
+                    return
+        finally:
+            waiting.clear()
+            _this_thread.is_working = False
+
+    helpers = [_helpers(os.getpid()).submit(work_through) for _ in range(threads - 1)]
+    work_through()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    if errors:
+        raise errors[min(errors)]
+    return [results.pop(at) for at in range(len(items))]
 
 
 def ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
@@ -33,5 +67,6 @@ def ahead(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Res
 
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(cpu_limit(), thread_name_prefix=_NAME)
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads, so each process has a pool of its own."""
+    return ThreadPoolExecutor(cpu_limit() - 1, thread_name_prefix="demur-core")

@@ -6,6 +6,7 @@ defines what it means.
 
 import functools
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -13,12 +14,14 @@ import numpy as np
 import polars as pl
 
 from demur.arrays import Floats
-from demur.errors import DemurError
+from demur.errors import DemurError, quoted
 from demur.inputs.columns import Column, DateColumn, NumberColumn, Problem, Rows, match_names
+from demur.inputs.instances import InstanceReader
 from demur.io.tables.cells import FURTHEST_SECONDS, PER_SECOND, Ambiguous, Unreadable
 from demur.io.tables.conventions import UNKNOWN, Conventions
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.table import Batch, Table
+from demur.runtime.forks import polars_is_stuck, require_polars
 
 
 class FrameReader:
@@ -112,7 +115,18 @@ def read_frame(data: Any, columns: Sequence[Column]) -> Rows:
 
     frame = as_frame(data, ReadOptions())
     reader = FrameReader(Table("the data", frame.columns, iter(())), columns, None)
+    if polars_is_stuck():
+        return _read_as_lists([frame.get_column(name).to_list() for name in reader.names], columns)
     return reader.read(Batch(frame, np.arange(len(frame))))
+
+
+def _read_as_lists(lists: list[list[Any]], columns: Sequence[Column]) -> Rows:
+    """Cell by cell, so not for text whose meaning rests on the rest of its column."""
+    for cells, column in zip(lists, columns, strict=True):
+        texts = {cell for cell in cells if isinstance(cell, str) and column.kind != "category"}
+        if any(re.search(r"^\D*\d{1,3}[-/., ]+\d", text) for text in texts):
+            require_polars(f"reading the text in column {quoted(column.name)}")
+    return InstanceReader(columns, nan_is_missing=True).rows(list(zip(*lists, strict=True)))
 
 
 def _plain(cells: pl.Series) -> pl.Series:

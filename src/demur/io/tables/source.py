@@ -26,12 +26,14 @@ from demur.io.tables.options import ReadOptions
 from demur.io.tables.parts import joined_files
 from demur.io.tables.table import Batch, Table, in_batches
 from demur.runtime.environment import cpu_limit
+from demur.runtime.forks import require_polars
 
 _READ_ERRORS = (DemurError, OSError, EOFError, zlib.error, csv.Error, pa.ArrowException)
 
 
 @contextlib.contextmanager
 def open_table(data: Any, options: ReadOptions) -> Iterator[Table]:
+    require_polars("reading a table")
     if not (paths := table_files(data)):
         frame = as_frame(data, options)
         yield Table("the data", frame.columns, in_batches(frame, 0))
@@ -58,8 +60,11 @@ def _open_path(data: PathLike, options: ReadOptions) -> Iterator[Table]:
 
 def as_frame(data: Any, options: ReadOptions) -> pl.DataFrame:
     """A pandas or Polars frame, a dict of columns or a list of dicts, as a Polars frame."""
-    if isinstance(data, pl.DataFrame | pl.LazyFrame):
-        columns = data.lazy().collect().get_columns()
+    if isinstance(data, pl.LazyFrame):
+        require_polars("a LazyFrame")
+        data = data.collect()
+    if isinstance(data, pl.DataFrame):
+        columns = data.get_columns()
     elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         keys = dict.fromkeys(key for row in data for key in row)
         columns = [formats.series_of(str(key), [row.get(key) for row in data]) for key in keys]
