@@ -95,8 +95,7 @@ class Registry:
         model, name = batcher.model, batcher.model.name
         old = self.models.get(name)
         self.models[name], self._files[name] = batcher, path
-        why = model.graph.runner.why_not_cuda
-        device = model.device + (f" (not CUDA: {why})" if why else "")
+        device = model.graph.runner.placement()
         log.info("Loaded %s %s (%s) on %s", name, model.version, model.manifest.method, device)
         if old and old.model.policy.status == "certified" != model.policy.status:
             fields = with_fields(model=name, version=model.version, replaces=old.model.version)

@@ -19,10 +19,8 @@ from demur.outputs.postprocess import Outputs
 from demur.policy import Limits, check_defer_or_error, limits_for
 from demur.predictions import Predictions
 from demur.query import Query, query_for
-from demur.runtime.runner import Runner
+from demur.runtime.runner import HEAD_PREFIX, Runner
 from demur.runtime.threads import in_parallel
-
-HEAD_PREFIX = "head_"
 
 
 class Graph:
@@ -37,7 +35,7 @@ class Graph:
             raise DemurError("its manifest does not match its graph; copy or train it again")
         check_seal(content, self.runner.seal)
         self.runner.move_to(device)
-        self.output_names = [n for n in self.runner.outputs if not n.startswith(HEAD_PREFIX)]
+        self.output_names = self.runner.served
         self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
 
     def describe(self, name: str) -> dict[str, Any]:

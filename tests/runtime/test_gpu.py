@@ -23,8 +23,9 @@ def test_cuda_agrees_with_the_cpu(folder, fresh, name, rows):
 
 
 def test_tf32_is_off(folder):
+    devices.load_cuda()
     content = (folder / "braking.onnx").read_bytes()
-    session = devices.cuda_session(content, devices.cpu_session(content))
+    session = devices.cuda_session(content, 1 << 30, replays=False)
     assert session.get_provider_options()[devices.CUDA]["use_tf32"] == "0"
 
 

@@ -1,4 +1,4 @@
-"""Opens a graph in ONNX Runtime, on a device that has been shown to work."""
+"""Opens a graph in ONNX Runtime, on the CPU or on CUDA, and compares outputs."""
 
 import contextlib
 import ctypes
@@ -6,6 +6,7 @@ import functools
 import importlib.metadata
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ Session = Any
 CUDA = "CUDAExecutionProvider"
 # For a table, and for the deeper networks of images and tensors, which round more.
 PARITY, DEEP_PARITY = 1e-4, 2e-3
+# Older ones replay a CUDA graph wrongly after a run of another size, and keep one cuDNN plan.
+OLDEST_FOR_CUDA = 1, 32
 
 
 @functools.cache
@@ -39,37 +42,34 @@ def onnxruntime() -> Any:
 
 
 def cpu_session(graph: bytes) -> Session:
-    return _session(graph, "CPUExecutionProvider")
+    return _session(graph, _options(), "CPUExecutionProvider")
 
 
-def cuda_session(graph: bytes, cpu: Session) -> Session:
-    """A session that runs on the GPU and agrees with the CPU, or a DemurError that says why not."""
-    _load_cuda()
-    try:
-        session = _session(graph, (CUDA, {"use_tf32": 0}))
-        # Without the CUDA libraries, ONNX Runtime moves to the CPU and raises nothing.
-        if session.get_providers()[0] != CUDA:
-            raise DemurError('its libraries did not load; in a clone, run: pip install ".[gpu]"')
-        feed = probe_inputs(cpu)
-        inputs = max(feed.values(), key=np.ndim)
-        names = [output.name for output in cpu.get_outputs()]
-        check_parity(inputs, names, cpu.run(names, feed), session.run(names, feed), "the CPU's")
-    except Exception as error:
-        raise DemurError(one_line(error)) from error
+def cuda_session(graph: bytes, most_bytes: int, replays: bool) -> Session:
+    """Call `load_cuda` first. A session that `replays` captures its runs as CUDA graphs."""
+    settings = {
+        "use_tf32": 0,
+        "enable_cuda_graph": int(replays),
+        # Left alone, the arena doubles each time that it grows, without a limit.
+        "gpu_mem_limit": most_bytes,
+        "arena_extend_strategy": "kSameAsRequested",
+        # Timing every algorithm takes long, and may choose another one at each load.
+        "cudnn_conv_algo_search": "HEURISTIC",
+    }
+    options = _options()
+    # A memory pattern is one more block for each batch size, beside those of its first run.
+    options.enable_mem_pattern = False
+    session = _session(graph, options, (CUDA, settings))
+    # Without the CUDA libraries, ONNX Runtime moves to the CPU and raises nothing.
+    if session.get_providers()[0] != CUDA:
+        raise DemurError('its libraries did not load; in a clone, run: pip install ".[gpu]"')
     return session
 
 
-def probe_inputs(session: Session, rows: int | None = None) -> dict[str, np.ndarray]:
-    declared, rng = session.get_inputs(), np.random.default_rng(0)
-    rows = rows or (2 if any("uint8" in tensor.type for tensor in declared) else 33)
-
-    def values(tensor: Any) -> np.ndarray:
-        shape = rows, *tensor.shape[1:]
-        if "uint8" in tensor.type:
-            return rng.integers(0, 256, shape, np.uint8)
-        return rng.uniform(-1, 1, shape).astype(np.float32)
-
-    return {tensor.name: values(tensor) for tensor in declared}
+def cause(error: Exception) -> str:
+    """ONNX Runtime puts long C++ signatures in front of what went wrong."""
+    found = re.search(r"CU[A-Z_]+ failure -?\d+: [^;]*|Available memory of .*", str(error))
+    return one_line(found[0] if found else error) or type(error).__name__
 
 
 def check_parity(
@@ -86,9 +86,12 @@ def check_parity(
             raise DemurError(f"the output {name} differs from {whose} by {gap:.2g}")
 
 
-def _session(graph: bytes, provider: object) -> Session:
-    ort = onnxruntime()
-    options = ort.SessionOptions()
+def _session(graph: bytes, options: Any, provider: object) -> Session:
+    return onnxruntime().InferenceSession(graph, options, providers=[provider], enable_fallback=0)
+
+
+def _options() -> Any:
+    options = onnxruntime().SessionOptions()
     # The runner gives each core a slice of the batch, which beats splitting small operators.
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
@@ -97,10 +100,11 @@ def _session(graph: bytes, provider: object) -> Session:
         "session.model_external_initializers_file_folder_path", os.devnull
     )
     options.add_session_config_entry("session.load_model_format", "ONNX")
-    return ort.InferenceSession(graph, options, providers=[provider], enable_fallback=0)
+    return options
 
 
-def _load_cuda() -> None:
+def load_cuda() -> None:
+    """Raises a DemurError that says why, if this machine or this installation cannot use CUDA."""
     # Asking the driver first spares a machine without a GPU from mapping the CUDA libraries.
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
@@ -110,5 +114,9 @@ def _load_cuda() -> None:
         raise DemurError(f"the NVIDIA driver found no usable GPU (CUDA error {status})")
     if CUDA not in onnxruntime().get_available_providers():
         raise DemurError("this build of ONNX Runtime has no CUDA support")
+    if tuple(map(int, (version := onnxruntime().__version__).split(".")[:2])) < OLDEST_FOR_CUDA:
+        raise DemurError(
+            f'ONNX Runtime {version} is too old for it; in a clone, run: pip install ".[gpu]"'
+        )
     with contextlib.redirect_stdout(io.StringIO()):
         onnxruntime().preload_dlls()

@@ -1,5 +1,7 @@
-"""Runs a model file's graph, in slices that fit the cache and spread over the cores."""
+"""Runs a model file's graph: each batch on the device that suits it, in slices that fit there."""
 
+import functools
+import logging
 import math
 import typing
 from collections.abc import Sequence
@@ -13,9 +15,13 @@ from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest
 from demur.options import Device
 from demur.runtime import devices
 from demur.runtime.environment import cpu_limit
+from demur.runtime.gpu import GpuGraph, open_on_gpu
+from demur.runtime.probe import Probe
+from demur.runtime.routing import measure_crossover
 from demur.runtime.threads import in_parallel
 
-SLICE_BYTES = {"cpu": 1 << 20, "cuda": 256 << 20}
+SLICE_BYTES = 1 << 20
+HEAD_PREFIX = "head_"
 
 
 class Runner:
@@ -33,6 +39,10 @@ class Runner:
         self.seal: str = metadata.get(SEAL_KEY, BLANK)
         self.device = "cpu"
         self.why_not_cuda: str | None = None
+        self.gpu: GpuGraph | None = None
+        self.crossover = math.inf
+        """A batch with at least this many rows runs on the GPU."""
+        self._needs_gpu = False
         self.content = graph
         self.input_shapes = {i.name: tuple(i.shape[1:]) for i in self._session.get_inputs()}
         self._batch_axes = {
@@ -40,44 +50,91 @@ class Runner:
             for output in self._session.get_outputs()
         }
         self.outputs = list(self._batch_axes)
+        self.served = [name for name in self.outputs if not name.startswith(HEAD_PREFIX)]
+        """The outputs that answers are made from. The GPU gives only these."""
 
     def move_to(self, device: Device) -> None:
+        """With auto, small batches stay on the CPU, and all do if the GPU is of no use."""
         if device not in typing.get_args(Device):
             raise DemurError(f"the device must be auto, cpu or cuda, not {quoted(device)}")
         if device == "cpu":
             return
+        self._needs_gpu = device == "cuda"
         try:
-            self._session = devices.cuda_session(self.content, self._session)
-            self.device = "cuda"
-        except DemurError as error:
-            if device == "cuda":
-                raise DemurError(f"CUDA was asked for, but {error}; use the device auto") from error
-            self.why_not_cuda = str(error)
+            devices.load_cuda()
+            gpu = open_on_gpu(self.content, self._probe, self.manifest.bytes_per_instance)
+            crossover: float = 1
+            if not self._needs_gpu:
+                on_cpu = functools.partial(self._run_on_cpu, names=self.served)
+                crossover = measure_crossover(self._probe, gpu.sizes, on_cpu, gpu.run)
+            if crossover == math.inf:
+                raise DemurError("the CPU is quicker at every batch size")
+        except Exception as error:
+            self.why_not_cuda = why = devices.cause(error)
+            if self._needs_gpu:
+                raise DemurError(f"CUDA was asked for, but {why}; use the device auto") from error
+        else:
+            self.gpu, self.crossover, self.device = gpu, crossover, "cuda"
+
+    def placement(self) -> str:
+        """Where batches run and why, in words."""
+        if self.gpu is None:
+            return "cpu" + (f" (not CUDA: {self.why_not_cuda})" if self.why_not_cuda else "")
+        small = f", and cpu below {self.crossover:,} rows" if self.crossover > 1 else ""
+        why = self.gpu.why_no_replay
+        return f"cuda{small}" + (f" (without CUDA graphs: {why})" if why else "")
 
     def probe(self, rows: int) -> Tensors:
-        """Random inputs that the graph takes."""
-        return devices.probe_inputs(self._session, rows)
+        """Inputs near the model's example."""
+        return self._probe.inputs(rows)
 
     def run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
         rows = len(next(iter(inputs.values())))
-        step = max(1, SLICE_BYTES[self.device] // self.manifest.bytes_per_instance)
+        if rows < self.crossover or [*names] != self.served or (gpu := self.gpu) is None:
+            return self._run_on_cpu(inputs, names)
+        try:
+            # Each slice is a job of its own, so that other models' batches can come between.
+            step = gpu.sizes[-1]
+            slices = [gpu.run(_rows(inputs, range(at, at + step))) for at in range(0, rows, step)]
+            return slices[0] if len(slices) == 1 else self._joined(slices, names)
+        except Exception as error:
+            if self._needs_gpu:
+                raise
+            # If the CPU fails too, the fault lies with these inputs and the GPU stays in use.
+            outputs = self._run_on_cpu(inputs, names)
+            self.gpu, self.crossover, self.device = None, math.inf, "cpu"
+            self.why_not_cuda = devices.cause(error)
+            logging.getLogger("demur").warning("A model now runs on %s", self.placement())
+            return outputs
+
+    @functools.cached_property
+    def _probe(self) -> Probe:
+        axes = {name: self._batch_axes[name] for name in self.served}
+        return Probe(self._example(), functools.partial(self._run, names=self.served), axes)
+
+    def _example(self) -> Tensors:
+        model_input = self.manifest.input
+        return model_input.encode(model_input.read(model_input.example_instance())).inputs
+
+    def _run_on_cpu(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
+        """In slices that fit the cache, spread over the cores."""
+        rows = len(next(iter(inputs.values())))
+        step = max(1, SLICE_BYTES // self.manifest.bytes_per_instance)
         if not rows:
-            filler = self._run(self.probe(1), names)
+            filler = self._run(self._example(), names)
             return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
         if rows <= step:
             return self._run(inputs, names)
 
         def run_part(part: range) -> list[list[Singles]]:
             slices = _split(part, math.ceil(len(part) / step))
-            feeds = ({name: a[s.start : s.stop] for name, a in inputs.items()} for s in slices)
-            return [self._run(feed, names) for feed in feeds]
+            return [self._run(_rows(inputs, each), names) for each in slices]
 
         threads = min(cpu_limit(), math.ceil(rows / step))
-        if threads > 1 and self.device == "cpu":
-            parts = in_parallel(run_part, _split(range(rows), threads))
-            slices = [outputs for part in parts for outputs in part]
-        else:
-            slices = run_part(range(rows))
+        parts = in_parallel(run_part, _split(range(rows), threads))
+        return self._joined([outputs for part in parts for outputs in part], names)
+
+    def _joined(self, slices: list[list[Singles]], names: Sequence[str]) -> list[Singles]:
         return [
             np.concatenate(pieces, axis=self._batch_axes[name])
             for name, pieces in zip(names, zip(*slices, strict=True), strict=True)
@@ -86,6 +143,10 @@ class Runner:
     def _run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
         outputs: list[Singles] = self._session.run(names, inputs)
         return outputs
+
+
+def _rows(inputs: Tensors, rows: range) -> Tensors:
+    return {name: values[rows.start : rows.stop] for name, values in inputs.items()}
 
 
 def _split(rows: range, parts: int) -> list[range]:
