@@ -51,6 +51,7 @@ def test_mypy_catches_a_wrong_keyword_and_a_wrong_type(tmp_path):
         ("wrap", "train", "module data out"),
         ("calibrate", "calibrate", "model data out"),
         ("evaluate", "evaluate", "model data"),
+        ("compare", "compare", "old new data"),
         ("score", "predict", "model data out"),
     ],
 )

@@ -31,6 +31,7 @@ from demur.training.options import (
     TrainOptions,
     WrapOptions,
 )
+from demur.training.provenance import provenance
 from demur.training.tasks.base import Task, row_hash
 from demur.training.tasks.detect import open_for_training
 from demur.training.tasks.module import UserModule
@@ -71,6 +72,9 @@ def _train(
         check_destination(out, data, *asked.more)
     quiet = quiet or not first
     task = open_for_training(data, module, asked, fitting, reading, lambda t: notice(t, quiet))
+    made = {
+        "history": (provenance("wrap" if module and module.trained else "train", options, task),)
+    }
     names = task.target_names
     if fitting.multivariate and len(names) < 2:
         raise DemurError("--multivariate needs two or more targets")
@@ -117,7 +121,7 @@ def _train(
         if graph is None:
             return Model(distributed.broadcast(b""), "model" if out is None else Path(out).stem)
         finish = checkpoint.remove if checkpoint else lambda: None
-        model = calibrate_and_save(graph, task, partition, split, policy, out, finish)
+        model = calibrate_and_save(graph, task, partition, split, policy, out, finish, made)
         distributed.broadcast(model.graph.runner.content)
         return model
 

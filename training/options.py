@@ -237,9 +237,21 @@ class CalibrateOptions(Verbosity, ReadOptions, SplitOptions, PolicyOptions):
     out: PathLike | None = field(default=None, kw_only=False)
 
 
-class EvaluateOptions(Verbosity, ReadOptions):
+class ByOption(Options):
+    by: str | None = option(None, "Also give figures for each value of this column.", metavar="COL")
+
+
+class CompareOptions(Verbosity, ReadOptions, SplitOptions, ByOption):
+    old: "Model | PathLike" = field(kw_only=False)
+    new: "Model | PathLike" = field(kw_only=False)
+    data: Any = field(kw_only=False)
+    margin: float | None = option(
+        None, "A rise in error, as a share, that does not count.", ge=0, usual="what seeds vary by"
+    )
+
+
+class EvaluateOptions(Verbosity, ReadOptions, ByOption):
     model: "Model | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
-    by: str | None = option(None, "Also give figures for each value of this column.", metavar="COL")
     ood: Any = option(None, "Unusual rows, to test how well they are told apart.", metavar="DATA")
     report: PathLike | None = option(None, "Write a page for choosing a threshold.", metavar="HTML")

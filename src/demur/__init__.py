@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from demur.scoring import score
     from demur.training.api import train, wrap
     from demur.training.calibration.calibrate import calibrate
+    from demur.training.evaluation.comparison import compare
     from demur.training.evaluation.evaluate import evaluate
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "Predictions",
     "Unreachable",
     "calibrate",
+    "compare",
     "evaluate",
     "load",
     "score",
@@ -37,6 +39,7 @@ _HOMES = {
     "Predictions": "demur.predictions",
     "score": "demur.scoring",
     "calibrate": "demur.training.calibration.calibrate",
+    "compare": "demur.training.evaluation.comparison",
     "evaluate": "demur.training.evaluation.evaluate",
     "train": "demur.training.api",
     "wrap": "demur.training.api",

@@ -77,6 +77,7 @@ class Split(Record):
     outputs: str | None = Field(default=None, description="For held-out rows, from backtests.")
     by: str | None = Field(default=None, description="The column that the user named.")
     found: str | None = Field(default=None, description="What depends on what, in words.")
+    columns: tuple[str, ...] = Field(default=(), description="Those that tie rows together.")
     backtest: bool = False
     period: tuple[str, str] | None = Field(default=None, description="Of a backtest.")
     stale: bool = Field(default=False, description="Corrections contradict the held-out rows.")
@@ -181,6 +182,22 @@ class HeldOut(Record):
     )
 
 
+class Provenance(Record):
+    """One command that made this file, or a file that it came from."""
+
+    command: str
+    demur_version: str
+    options: dict[str, Any] = Field(description="Those that differ from that version's defaults.")
+    data_digest: str
+    parent: str | None = Field(default=None, description="The version that it started from.")
+
+    def __str__(self) -> str:
+        source = f" from version {self.parent}" * (self.parent is not None)
+        given = ", ".join(f"{name}={json.dumps(value)}" for name, value in self.options.items())
+        made = f"`{self.command}` of demur {self.demur_version}{source}"
+        return f"Made by {made}, on data {self.data_digest[:8]}, with {given or 'the defaults'}."
+
+
 class Manifest(Record):
     format: int = FORMAT
     method: str
@@ -195,6 +212,7 @@ class Manifest(Record):
     calibration: Calibration | None = None
     policy: Policy | None = None
     held_out: HeldOut | None = None
+    history: tuple[Provenance, ...] = ()
 
     @model_validator(mode="after")
     def _one_value_per_target(self) -> Self:

@@ -27,6 +27,7 @@ from demur.training.evaluation import metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
 from demur.training.export import with_manifest
 from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions, SplitOptions
+from demur.training.provenance import provenance, unless_unchanged
 from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_model
@@ -63,6 +64,7 @@ def calibrate(options: CalibrateOptions) -> Model:
     else:
         notice("This is the training data, so only its held-out rows are used.", quiet)
     marked = {
+        "history": (*manifest.history, provenance("calibrate", options, table, graph.version)),
         "input": manifest.input.with_markers(reading.markers),
         "targets": [
             target.model_copy(
@@ -117,7 +119,7 @@ def calibrate_and_save(
         joints=layout_metrics.headlines(manifest.layout, compared),
         groups=metrics.known_and_new(compared, level),
     )
-    manifest = manifest.model_copy(update={"held_out": summary})
+    manifest = unless_unchanged(manifest.model_copy(update={"held_out": summary}), graph.manifest)
     content = with_manifest(onnx.load_from_string(graph.runner.content), manifest)
 
     if refusal is not None:

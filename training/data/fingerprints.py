@@ -9,12 +9,13 @@ from scipy import stats
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError
-from demur.inputs.columns import Rows
+from demur.inputs.columns import CategoryColumn, Rows
 from demur.inputs.encoding import Encoder
-from demur.io.tables.cells import date_text
+from demur.io.tables.cells import date_text, fold
 from demur.manifest import Split, Training
 from demur.outputs.postprocess import Outputs
 from demur.outputs.units import Units
+from demur.training.data.labelled import Labelled
 from demur.training.data.partition import Dependence
 from demur.training.data.splitting import SKIP, Partition
 
@@ -22,6 +23,8 @@ SAMPLED_HASHES = 4_096
 # In standard deviations. Coarse enough that a row keeps its hash through float32 or rounding.
 RESOLUTION = 2**-11 * np.sqrt(2)
 ROWS_AT_ONCE = 20_000
+# So few fitted rows cannot tip a comparison.
+STRAY_SHARE = 0.002
 Hashes = NDArray[np.uint32]
 
 
@@ -30,7 +33,7 @@ def table_hashes(
 ) -> NDArray[np.uint64]:
     """Of the values as the model sees them, rounded: not of how they were saved."""
     width = encoder.width + targets.shape[1]
-    multipliers = np.frombuffer(hashlib.shake_128(b"demur").digest(8 * width), "<u8") | 1
+    multipliers = _multipliers(b"demur", width)
     parts = []
     for start in range(0, len(values), ROWS_AT_ONCE):
         rows = slice(start, start + ROWS_AT_ONCE)
@@ -38,6 +41,32 @@ def table_hashes(
         steps = np.nan_to_num(np.hstack(seen), nan=np.pi).clip(-1e12, 1e12) / RESOLUTION
         parts.append(np.rint(steps).astype(np.int64).view(np.uint64) @ multipliers)
     return np.concatenate(parts)
+
+
+def table_digest(table: Labelled) -> str:
+    """Of the values that were read, at float32, whatever the order of the rows and columns."""
+    hashes = np.zeros(len(table.values), np.uint64)
+    columns = *table.columns, *table.target_columns
+    for column, values in zip(columns, (*table.values.T, *table.targets.T), strict=True):
+        if isinstance(column, CategoryColumn):
+            # A level's position depends on the other rows.
+            names = [*(column.key(level).encode() for level in column.levels), b"\1", b"\2"]
+            codes = np.concatenate([_multipliers(name, 1) for name in names])
+            bits = codes[np.fmin(values, len(names) - 1).astype(int)]
+        else:
+            rounded = values.astype(np.float32) if column.kind == "number" else values
+            bits = np.nan_to_num(rounded + 0.0, nan=np.inf).astype(np.float64).view(np.uint64)
+        hashes += (bits ^ bits >> 32) * _multipliers(fold(column.name).encode(), 1)
+    return digest_of(hashes)
+
+
+def digest_of(row_hashes: NDArray[np.uint64], labels_hash: int = 0) -> str:
+    content = np.sort(row_hashes).astype("<u8").tobytes() + b"%d" % labels_hash
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def _multipliers(seed: bytes, count: int) -> NDArray[np.uint64]:
+    return np.asarray(np.frombuffer(hashlib.shake_128(seed).digest(8 * count), "<u8") | 1)
 
 
 class Fingerprint:
@@ -63,6 +92,7 @@ class Fingerprint:
             # What was found is looked for again in a new table, which may lack that column.
             by=by or (groups.name if groups and not dependence.words else None) or None,
             found=dependence.words,
+            columns=tuple(filter(None, (dependence.column, groups.name if groups else None))),
             backtest=period is not None,
             period=period,
             stale=dependence.stale,
@@ -102,16 +132,27 @@ class Fingerprint:
         counts = np.unique(self.hashes, return_counts=True)[1]
         return float(counts[counts > 1].sum() / counts.sum())
 
-    def fitted_share(self, training: Training, usual: float) -> float:
+    def fitted_share(self, training: Training, usual: float, allowed: float = 0.05) -> float:
         """The share of these rows that were fitted, or 0 if it is not clearly above `usual`."""
+        fitted, comparable = self._fitted(training)
+        seen, count = int(fitted.sum()), int(comparable.sum())
+        by_chance = min(1.0, 1.5 * usual + allowed)
+        return seen / count if count and stats.binom.sf(seen - 1, count, by_chance) < 0.01 else 0
+
+    def unfitted(self, training: Training) -> Flags:
+        """All the rows, unless more were fitted than by chance. Then those that surely were not."""
+        fitted, comparable = self._fitted(training)
+        if self.fitted_share(training, training.repeat_share, STRAY_SHARE):
+            return comparable & ~fitted
+        # Where new rows never repeat old ones, even one that does is no chance.
+        return ~fitted if training.repeat_share == 0 else np.ones_like(fitted)
+
+    def _fitted(self, training: Training) -> tuple[Flags, Flags]:
+        """The rows that are known to be fitted, and those for which it can be known."""
         sample = Split.unpack(training.fitted_hashes).view(np.uint32)
         # The sample is every fitted hash up to its largest, so below that it misses none.
-        comparable = self.hashes
-        if len(sample) == SAMPLED_HASHES:
-            comparable = comparable[comparable <= sample[-1]]
-        seen, count = int(np.isin(comparable, sample).sum()), len(comparable)
-        by_chance = min(1.0, 1.5 * usual + 0.05)
-        return seen / count if count and stats.binom.sf(seen - 1, count, by_chance) < 0.01 else 0
+        largest = sample[-1] if len(sample) == SAMPLED_HASHES else np.iinfo(np.uint32).max
+        return np.isin(self.hashes, sample), self.hashes <= largest
 
     def refuse_fitted_rows(self, training: Training, label: str, copies: bool = False) -> None:
         """With `copies`, they may repeat fitted rows as often as the training table's rows do."""

@@ -38,6 +38,8 @@ class Dependence:
     """The task can be fitted again up to a date, so the model itself fits all the dates."""
     stale: bool = False
     words: str | None = None
+    column: str | None = None
+    """The one that was found to name groups."""
 
     def usable(self, rows: int) -> Flags:
         return np.ones(rows, bool) if self.copies is None else ~self.copies

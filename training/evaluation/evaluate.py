@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from demur.arrays import Floats
+from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, quoted
 from demur.io.files import check_destination
 from demur.io.tables.cells import date_text
@@ -17,7 +17,7 @@ from demur.training.calibration.calibrate import held_out_rows, outputs_and_trut
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.evaluation import metrics
-from demur.training.evaluation.per_row import compare, cross_fit
+from demur.training.evaluation.per_row import Standard, compare, cross_fit
 from demur.training.options import EvaluateOptions
 from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
@@ -43,11 +43,11 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     figures["targets"] = loaded.targets
     figures |= _figures(compared, level)
     curves = {name: metrics.cut_off(lines) for name, lines in metrics.by_target(compared).items()}
-    figures["cut_off"] = _unless_single(curves)
+    figures["cut_off"] = unless_single(curves)
     figures |= layout_metrics.figures(loaded.manifest.layout, compared)
     if table.groups is not None:
-        groups = _by_group(compared, table.groups)
-        figures["by"] = {name: _figures(lines, level) for name, lines in groups.items()}
+        groups = named_groups(table.groups, compared["row"].to_numpy())
+        figures["by"] = {n: _figures(compared.filter(lines), level) for n, lines in groups.items()}
     spreads = None
     if ood is not None:
         unusual = _unusual_rows(loaded, ood, reading)
@@ -62,31 +62,45 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
 
 
 def _compare_table(model: Model, table: Task, quiet: bool) -> tuple[pl.DataFrame, str]:
-    """Lines whose `row` is a position in the table, and which of its rows they are."""
-    manifest = model.manifest
-    fingerprint = Fingerprint(table.row_hashes)
+    if (held_out := compare_held_out(model, table)) is not None:
+        return held_out
+    fingerprint, training = Fingerprint(table.row_hashes), model.manifest.training
+    fingerprint.refuse_fitted_rows(training, table.label, copies=True)
+    if share := fingerprint.fitted_share(training, training.repeat_share):
+        copies = f"About {share:.0%} of these rows are copies of fitted ones"
+        notice(f"{copies}, so cases that are new will do worse than this.", quiet)
+    return compare_new(model, table, np.arange(len(table))), "new"
+
+
+def compare_held_out(
+    model: Model, table: Task, standard: Standard | None = None
+) -> tuple[pl.DataFrame, str] | None:
+    """If the model was made from this table: its held-out rows' lines, and what they are."""
+    manifest, fingerprint = model.manifest, Fingerprint(table.row_hashes)
     splits = model.calibration.split, manifest.training.split
     for split in splits:
         if split is not None and (partition := fingerprint.partition(split)) is not None:
             held, rows = held_out_rows(model.graph, table, partition, split)
-            basis = "backtest" if split.backtest else "held_out"
             if split is splits[0]:
-                compared = cross_fit(manifest, held)
+                compared = cross_fit(manifest, held, standard)
             else:
-                compared = compare(
-                    manifest, model.calibration, model.policy, held.outputs, held.truth
-                )
-            break
-    else:
-        training = manifest.training
-        fingerprint.refuse_fitted_rows(training, table.label, copies=True)
-        if share := fingerprint.fitted_share(training, training.repeat_share):
-            copies = f"About {share:.0%} of these rows are copies of fitted ones"
-            notice(f"{copies}, so cases that are new will do worse than this.", quiet)
-        rows, basis = np.arange(len(table)), "new"
-        outputs, truth = outputs_and_truth(model.graph, table, rows)
-        compared = compare(manifest, model.calibration, model.policy, outputs, truth)
-    return compared.with_columns(row=pl.Series(rows[compared["row"].to_numpy()])), basis
+                fitted = model.calibration, model.policy
+                compared = compare(manifest, *fitted, held.outputs, held.truth, standard)
+            return _in_table(compared, rows), "backtest" if split.backtest else "held_out"
+    return None
+
+
+def compare_new(
+    model: Model, table: Task, rows: Indices, standard: Standard | None = None
+) -> pl.DataFrame:
+    outputs, truth = outputs_and_truth(model.graph, table, rows)
+    compared = compare(model.manifest, model.calibration, model.policy, outputs, truth, standard)
+    return _in_table(compared, rows)
+
+
+def _in_table(compared: pl.DataFrame, rows: Indices) -> pl.DataFrame:
+    """The same lines, whose `row` is now a position in the table."""
+    return compared.with_columns(row=pl.Series(rows[compared["row"].to_numpy()]))
 
 
 def _figures(compared: pl.DataFrame, level: float) -> dict[str, Any]:
@@ -94,17 +108,18 @@ def _figures(compared: pl.DataFrame, level: float) -> dict[str, Any]:
         n: metrics.target_scores(part, level) for n, part in metrics.by_target(compared).items()
     }
     return metrics.overall(compared) | {
-        figure: _unless_single({name: values[figure] for name, values in targets.items()})
+        figure: unless_single({name: values[figure] for name, values in targets.items()})
         for figure in next(iter(targets.values()))
     }
 
 
-def _unless_single(by_target: dict[str, Any]) -> Any:
+def unless_single(by_target: dict[str, Any]) -> Any:
     return by_target if len(by_target) > 1 else next(iter(by_target.values()))
 
 
-def _by_group(compared: pl.DataFrame, groups: splitting.Groups) -> dict[str, pl.DataFrame]:
-    keys = pl.Series(groups.keys[compared["row"].to_numpy()], nan_to_null=True)
+def named_groups(groups: splitting.Groups, rows: Indices) -> dict[str, Flags]:
+    """Which of these rows each group has."""
+    keys = pl.Series(groups.keys[rows], nan_to_null=True)
     if keys.n_unique() > MOST_GROUPS:
         raise DemurError(
             f"--by: {quoted(groups.name)} has {keys.n_unique():,} values, "
@@ -116,8 +131,7 @@ def _by_group(compared: pl.DataFrame, groups: splitting.Groups) -> dict[str, pl.
             return "(missing)"
         return date_text(key) if groups.levels is None else groups.levels[int(key)]
 
-    parts = compared.with_columns(group=keys).sort("group", maintain_order=True)
-    return {name(key): part for (key,), part in parts.partition_by("group", as_dict=True).items()}
+    return {name(key): keys.eq_missing(key).to_numpy() for key in keys.unique().sort()}
 
 
 def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame:

@@ -39,10 +39,17 @@ def by_target(compared: pl.DataFrame) -> dict[str, pl.DataFrame]:
     return {str(name): part.filter(known) for (name,), part in parts.items()}
 
 
+def losses(lines: pl.DataFrame, level: float) -> tuple[Floats, Floats, Floats]:
+    """Each line's error, its distance outside the interval, and its interval score."""
+    truth, lower, upper = (lines[name].to_numpy() for name in ("truth", "lower", "upper"))
+    outside = np.maximum(lower - truth, 0) + np.maximum(truth - upper, 0)
+    errors = np.abs(lines["prediction"].to_numpy() - truth)
+    return errors, outside, upper - lower + 2 / (1 - level) * outside
+
+
 def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
     truth, lower, upper = (lines[name].to_numpy() for name in ("truth", "lower", "upper"))
-    errors = np.abs(lines["prediction"].to_numpy() - truth)
-    outside = np.maximum(lower - truth, 0) + np.maximum(truth - upper, 0)
+    errors, outside, interval_scores = losses(lines, level)
     accepted = lines["code"].to_numpy() == 0
     figures = {
         "rmse": rms(errors),
@@ -52,7 +59,7 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
         "coverage": mean(outside == 0),
         "coverage_accepted": mean(outside[accepted] == 0),
         "interval_width": mean(upper - lower),
-        "interval_score": mean(upper - lower + 2 / (1 - level) * outside),
+        "interval_score": mean(interval_scores),
         "calibration_error_before": calibration_error(lines["raw_level"]),
         "calibration_error": calibration_error(lines["level"]),
         "rmse_accepted": rms(errors[accepted]),

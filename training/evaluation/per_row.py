@@ -1,16 +1,18 @@
 """Compares answers with the truth, row by row. Every reported figure starts here."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 from scipy import special
 
 from demur.arrays import Codes, Floats
-from demur.manifest import Calibration, Manifest, Policy
+from demur.manifest import Calibration, Manifest, Policy, interval_levels
 from demur.outputs.answers import Answerer
 from demur.outputs.distribution import Curve, Distribution, expit
 from demur.outputs.postprocess import Outputs
+from demur.policy import Decider
 from demur.training.calibration.conformal import (
     ellipse_radii,
     fit_calibration,
@@ -35,8 +37,27 @@ class HeldOutRows:
     folds: Codes
 
 
+class Standard(NamedTuple):
+    """What two models are both held to: one level of the intervals, and one policy's tolerance."""
+
+    level: float
+    policy: Policy
+    targets: list[str]
+    """The order of that policy's lists."""
+
+    def policy_for(self, manifest: Manifest) -> Policy:
+        order = [self.targets.index(target.name) for target in manifest.targets]
+        tolerance = self.policy.tolerance and [self.policy.tolerance[at] for at in order]
+        return self.policy.model_copy(update={"tolerance": tolerance})
+
+
 def compare(
-    manifest: Manifest, calibration: Calibration, policy: Policy, outputs: Outputs, truth: Floats
+    manifest: Manifest,
+    calibration: Calibration,
+    policy: Policy,
+    outputs: Outputs,
+    truth: Floats,
+    standard: Standard | None = None,
 ) -> pl.DataFrame:
     """A line for each row, site and target. `row` counts from 0, and `truth` is NaN if unknown."""
     answerer = Answerer(manifest.targets, calibration, policy)
@@ -48,6 +69,9 @@ def compare(
         levels = curve_levels(calibration.level)
         curves = {"curve_levels": levels, "curve": [student_curve(levels, each) for each in dof]}
         distribution.curve = Curve(calibration.model_copy(update=curves))
+    lower, upper = estimate.lower, estimate.upper
+    if standard is not None and standard.level != calibration.level:
+        lower, upper = distribution.quantiles(interval_levels(standard.level))
     residual = residuals(manifest.targets, outputs, truth)
     scores = distribution.scores(residual + outputs.location)
     exact = units.standardise(truth, windows) - outputs.location
@@ -69,8 +93,8 @@ def compare(
         "truth": truth,
         "prediction": estimate.prediction,
         "mean": estimate.mean,
-        "lower": estimate.lower,
-        "upper": estimate.upper,
+        "lower": lower,
+        "upper": upper,
         "aleatoric": estimate.aleatoric,
         "epistemic": estimate.epistemic,
         "uncertainty": estimate.uncertainty,
@@ -91,8 +115,11 @@ def compare(
     }
     if outputs.new_group is not None:
         by_row["new_group"] = outputs.new_group
-    if policy.tolerance:
-        excess = decider.excess(estimate.prediction, truth, outputs.layout, outputs.windows)
+    promised = policy if standard is None else standard.policy_for(manifest)
+    if promised.tolerance:
+        excess = Decider(promised).excess(
+            estimate.prediction, truth, outputs.layout, outputs.windows
+        )
         by_row["missed"] = np.where(np.isnan(excess), np.nan, excess > 1)
     sites = truth[0, ..., 0].size if len(truth) else 1
     by_site = {"site": np.tile(np.arange(sites), len(truth))}
@@ -115,7 +142,9 @@ def compare(
     )
 
 
-def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
+def cross_fit(
+    manifest: Manifest, held_out: HeldOutRows, standard: Standard | None = None
+) -> pl.DataFrame:
     """Compares each certify row under a calibration and a policy that were fitted without it."""
     options = PolicyOptions().or_those_of(manifest)
     certify = np.flatnonzero(held_out.roles >= splitting.CERTIFY)
@@ -129,7 +158,7 @@ def cross_fit(manifest: Manifest, held_out: HeldOutRows) -> pl.DataFrame:
         calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, False, *kept)
         policy, _ = fit_policy(manifest.targets, *rest, calibrated, options)
         outputs, truth = held_out.outputs.take(inside), held_out.truth[inside]
-        compared = compare(manifest, calibrated.final, policy, outputs, truth)
+        compared = compare(manifest, calibrated.final, policy, outputs, truth, standard)
         parts.append(compared.with_columns(row=pl.Series(inside[compared["row"].to_numpy()])))
     return pl.concat(parts)
 

@@ -18,6 +18,7 @@ from demur.models.network import Network
 from demur.models.trunks import Trunk
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
+from demur.training.data.fingerprints import digest_of
 from demur.training.data.partition import Dependence
 from demur.training.data.splitting import Groups
 from demur.training.fit.novelty import fit_feature_novelty
@@ -122,6 +123,10 @@ class Task:
     def novelty(self, trunk: Trunk, fitted: Tensor, unseen: Tensor, seed: int) -> nn.Module:
         """From the trunk's pooled features of fitted rows, and of the validation rows."""
         return fit_feature_novelty(fitted, unseen)
+
+    def digest(self) -> str:
+        """Of the data as it was read. It does not depend on the seed, or on the file's format."""
+        return digest_of(self.row_hashes, self.labels_hash)
 
     def served_input(self) -> Input:
         return self.input

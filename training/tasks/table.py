@@ -22,7 +22,7 @@ from demur.text.numbers import input_number
 from demur.training.calibration.drivers import fit_drivers
 from demur.training.data import column_stats, splitting
 from demur.training.data.dependence import normal_scores
-from demur.training.data.fingerprints import table_hashes
+from demur.training.data.fingerprints import table_digest, table_hashes
 from demur.training.data.labelled import Labelled
 from demur.training.data.partition import Dependence
 from demur.training.fit.novelty import fit_novelty
@@ -152,6 +152,9 @@ class TableTask(EncodedTask):
 
     def grouped_by(self, name: str, option: str) -> splitting.Groups:
         return self.table.grouped_by(name, option)
+
+    def digest(self) -> str:
+        return table_digest(self.table)
 
     def _hashes(self) -> np.ndarray:
         return table_hashes(

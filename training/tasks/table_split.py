@@ -84,7 +84,8 @@ def find_dependence(table: Labelled, seed: int, may_change: bool) -> Dependence:
         words.append(str(dates.words))
     if stale:
         words.append("the corrections show that the target has moved since the held-out rows")
-    return replace(found, stale=stale, words="; ".join(words) or None)
+    column = None if group is None else group.name
+    return replace(found, stale=stale, words="; ".join(words) or None, column=column)
 
 
 def _groups(keys: Indices) -> Groups:

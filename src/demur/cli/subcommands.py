@@ -13,7 +13,7 @@ from demur.cli import options
 from demur.errors import DemurError
 from demur.options import BenchOptions, ScoreOptions
 from demur.service.settings import Settings
-from demur.training.options import CalibrateOptions, EvaluateOptions, TrainOptions
+from demur.training.options import CalibrateOptions, CompareOptions, EvaluateOptions, TrainOptions
 
 data = click.argument(
     "data",
@@ -75,6 +75,25 @@ def evaluate(as_json: bool, **chosen: Any) -> None:
     click.echo(json.dumps(figures, indent=2) if as_json else figures_text(figures))
 
 
+@commands.command(cls=options.GroupedCommand)
+@click.argument("old")
+@click.argument("new")
+@data
+@options.as_json
+@options.declared(CompareOptions)
+def compare(as_json: bool, **chosen: Any) -> None:
+    """Say whether a new model may replace an old one, from labelled rows that neither fitted.
+
+    It exits with 1 if NEW is worse beyond noise, or drops one of OLD's promises.
+    """
+    result = options.call(demur.compare, CompareOptions(**chosen))
+    from demur.training.evaluation.comparison_text import comparison_text
+
+    click.echo(json.dumps(result, indent=2) if as_json else comparison_text(result))
+    if not result["passed"]:
+        raise SystemExit(1)
+
+
 @commands.command()
 @click.argument("model")
 @options.as_json
@@ -92,6 +111,7 @@ def inspect(model: str, as_json: bool) -> None:
         *summary.split_lines(manifest),
         summary.policy_line(manifest),
         *summary.held_out_lines(manifest),
+        *map(str, manifest.history),
     ]
     described = graph.describe(name)
     click.echo(json.dumps(described, indent=2) if as_json else "\n".join(lines))
