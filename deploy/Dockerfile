@@ -16,12 +16,17 @@ CMD ["serve"]
 FROM base AS cuda
 RUN pip install --constraint source/requirements-dev.txt "./source[gpu]"
 ENV DEMUR_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 
 # The only image with torch.
 FROM base AS train
 RUN pip install --constraint source/requirements-dev.txt "./source[vision]"
 ENV HOME=/tmp USER=demur NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+# There is no C compiler for torch's Triton kernels. demur turns them off, but other scripts do not.
+ENV TORCH_DISABLE_NATIVE_JIT=1
 HEALTHCHECK NONE
 USER 10001:10001
 CMD ["--help"]

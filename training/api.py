@@ -13,16 +13,17 @@ from demur.keywords import takes
 from demur.manifest import AnyInput, AnyLayout, Manifest, Training
 from demur.methods import METHODS
 from demur.model import Graph, Model
+from demur.options import Device
 from demur.text.progress import notice, progress_bar
 from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.data.partition import for_training, split_lines
 from demur.training.export import export, with_manifest
-from demur.training.fit import distributed
+from demur.training.fit import devices, distributed
 from demur.training.fit.backtest import MINUTES_SHARE, backtest
 from demur.training.fit.checkpoints import Checkpoint
-from demur.training.fit.driver import Driver, repeatable
+from demur.training.fit.driver import Driver
 from demur.training.fit.loop import Progress
 from demur.training.options import (
     DEFAULT_LEVEL,
@@ -71,6 +72,7 @@ def _train(
     if out is not None and first:
         check_destination(out, data, *asked.more)
     quiet = quiet or not first
+    device, _ = devices.choose(fitting.device)
     task = open_for_training(data, module, asked, fitting, reading, lambda t: notice(t, quiet))
     made = {
         "history": (provenance("wrap" if module and module.trained else "train", options, task),)
@@ -81,8 +83,8 @@ def _train(
     certifying = policy.tolerances(names, task.layout) is not None
     policy.limits(names, METHODS[fitting.method].parts)
     level = policy.level or DEFAULT_LEVEL
-    with distributed.process_group():
-        with repeatable(fitting.seed, task.most_threads):
+    with distributed.process_group(device):
+        with devices.repeatable(fitting.seed, task.most_threads, device):
             dependence = task.dependence(asked, fitting.seed, training=True)
             partition = for_training(dependence, task.fit_only, level, certifying, fitting.seed)
             for line in split_lines(dependence, partition, task.fit_only):
@@ -119,9 +121,14 @@ def _train(
             )
             graph = _graph(driver, task, training, fitting) if first else None
         if graph is None:
-            return Model(distributed.broadcast(b""), "model" if out is None else Path(out).stem)
+            name = "model" if out is None else Path(out).stem
+            return Model(distributed.broadcast(b""), name, "cpu")
+        # A fit must not be lost because torch can use the GPU and ONNX Runtime cannot.
+        serving: Device = "cpu" if fitting.device == "cpu" else "auto"
         finish = checkpoint.remove if checkpoint else lambda: None
-        model = calibrate_and_save(graph, task, partition, split, policy, out, finish, made)
+        model = calibrate_and_save(
+            graph, task, partition, split, policy, out, finish, made, serving
+        )
         distributed.broadcast(model.graph.runner.content)
         return model
 
@@ -134,9 +141,17 @@ def _fit(
         export(network, task.batch(driver.rows[:3])[0].numpy())
     if out is not None and (Path(out).is_file() or not Path(out).exists()):
         start = row_hash(*(weight.detach().numpy().tobytes() for weight in network.parameters()))
-        run = options, driver.rows.tobytes(), task.row_hashes.tobytes(), task.labels_hash, start
+        # A fit may be resumed on another device.
+        run = (
+            replace(options, device="auto"),
+            driver.rows.tobytes(),
+            task.row_hashes.tobytes(),
+            task.labels_hash,
+            start,
+        )
         checkpoint = Checkpoint(out, run, lambda text: notice(text, quiet))
     device = driver.device.type + " in bfloat16" * (driver.precision is not None)
+    device += f" (not CUDA: {driver.why_not_cuda})" if driver.why_not_cuda else ""
     notice(f"Fitting {options.method} to {rows:,} rows on {device}.", quiet)
     with progress_bar("Training", quiet) as advance:
         progress = driver.fit(advance, checkpoint)

@@ -12,7 +12,7 @@ from demur.io.tables.cells import fold, number_readings, settle
 from demur.io.tables.options import ReadOptions
 from demur.keywords import Options, flag, option
 from demur.methods import METHODS, method_named
-from demur.options import LimitOptions, Verbosity
+from demur.options import DeviceOptions, LimitOptions, Verbosity
 
 if TYPE_CHECKING:
     from torch import nn
@@ -93,7 +93,7 @@ class ImageOptions(Options, heading="Images"):
     )
 
 
-class FitOptions(ImageOptions, MethodOptions, heading="The fit"):
+class FitOptions(DeviceOptions, ImageOptions, MethodOptions, heading="The fit"):
     method: str = option("der", f"One of {', '.join(METHODS)}.", metavar="NAME")
     transform: Literal["auto", "none", "sqrt", "log"] = option("auto", "Of the targets.")
     seed: int = option(0, "For the split and the fit.", ge=0, le=2**32 - 1)
@@ -231,7 +231,7 @@ class WrapOptions(TrainingOptions):
     out: PathLike | None = field(default=None, kw_only=False)
 
 
-class CalibrateOptions(Verbosity, ReadOptions, SplitOptions, PolicyOptions):
+class CalibrateOptions(Verbosity, DeviceOptions, ReadOptions, SplitOptions, PolicyOptions):
     model: "Model | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
     out: PathLike | None = field(default=None, kw_only=False)
@@ -241,7 +241,7 @@ class ByOption(Options):
     by: str | None = option(None, "Also give figures for each value of this column.", metavar="COL")
 
 
-class CompareOptions(Verbosity, ReadOptions, SplitOptions, ByOption):
+class CompareOptions(Verbosity, DeviceOptions, ReadOptions, SplitOptions, ByOption):
     old: "Model | PathLike" = field(kw_only=False)
     new: "Model | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
@@ -250,7 +250,7 @@ class CompareOptions(Verbosity, ReadOptions, SplitOptions, ByOption):
     )
 
 
-class EvaluateOptions(Verbosity, ReadOptions, ByOption):
+class EvaluateOptions(Verbosity, DeviceOptions, ReadOptions, ByOption):
     model: "Model | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
     ood: Any = option(None, "Unusual rows, to test how well they are told apart.", metavar="DATA")

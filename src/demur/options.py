@@ -19,7 +19,7 @@ class Verbosity(Options):
     quiet: bool = option(False, "Print no progress or notices.")
 
 
-class DeviceOptions(Options):
+class DeviceOptions(Options, heading="Hardware"):
     device: Device = option("auto", "auto takes CUDA if it works.", envvar="DEMUR_DEVICE")
 
 

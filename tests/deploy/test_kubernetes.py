@@ -92,6 +92,7 @@ def test_the_gpu_overlay_insists_on_cuda(kubectl):
 
 def test_the_training_jobs_command_trains_on_two_nodes(kubectl, tmp_path, monkeypatch):
     (container,) = applied(kubectl, "training", "job")["containers"]
+    assert {"name": "DEMUR_DEVICE", "value": "cuda"} in container["env"]
     plane(300).write_csv(tmp_path / "data.csv")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     here = {

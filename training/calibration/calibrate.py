@@ -15,6 +15,7 @@ from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
 from demur.manifest import HeldOut, Split, Target
 from demur.model import Graph, Model, open_graph
+from demur.options import Device
 from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs
 from demur.text.progress import notice
@@ -43,7 +44,7 @@ def calibrate(options: CalibrateOptions) -> Model:
     asked, reading, split_by = options, options.only(ReadOptions), options.split_by
     if out is not None:
         check_destination(out, data)
-    graph = model.graph if isinstance(model, Model) else open_graph(model, "cpu")
+    graph = model.graph if isinstance(model, Model) else open_graph(model, options.device)
     manifest, trained = graph.manifest, graph.manifest.training
     policy = asked.or_those_of(manifest)
     table = open_for_model(data, manifest, reading, lambda text: notice(text, quiet))
@@ -73,7 +74,9 @@ def calibrate(options: CalibrateOptions) -> Model:
             for target in manifest.targets
         ],
     }
-    return calibrate_and_save(graph, table, partition, split, policy, out, changes=marked)
+    return calibrate_and_save(
+        graph, table, partition, split, policy, out, changes=marked, device=options.device
+    )
 
 
 @np.errstate(all="ignore")
@@ -86,6 +89,7 @@ def calibrate_and_save(
     out: PathLike | None,
     on_fit_saved: Callable[[], None] | None = None,
     changes: dict[str, Any] | None = None,
+    device: Device = "auto",
 ) -> Model:
     """A new fit gives `on_fit_saved`. Without a certificate it is kept under another name."""
     manifest = graph.manifest.model_copy(update=changes)
@@ -129,7 +133,7 @@ def calibrate_and_save(
             on_fit_saved()
             refusal += f". The fit is kept as {out}.uncertified, for `demur calibrate`"
         raise DemurError(refusal)
-    model = Model(content, "model" if out is None else Path(out).stem)
+    model = Model(content, "model" if out is None else Path(out).stem, device)
     if out is not None:
         model.save(out)
     if on_fit_saved is not None:

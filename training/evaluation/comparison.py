@@ -34,7 +34,9 @@ Key = tuple[str, str | None]
 @np.errstate(all="ignore")
 def compare(options: CompareOptions) -> dict[str, Any]:
     """The figures of `demur compare --json`. `passed` says whether `new` may replace `old`."""
-    old, new = (m if isinstance(m, Model) else load(m) for m in (options.old, options.new))
+    old, new = (
+        m if isinstance(m, Model) else load(m, options.device) for m in (options.old, options.new)
+    )
     _check_comparable(old, new)
     said: set[str] = set()
 

@@ -34,7 +34,7 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     by, ood, reading = options.by, options.ood, options.only(ReadOptions)
     if report is not None:
         check_destination(report, data, model, ood)
-    loaded = model if isinstance(model, Model) else load(model)
+    loaded = model if isinstance(model, Model) else load(model, options.device)
     table = open_for_model(data, loaded.manifest, reading, lambda text: notice(text, quiet))
     table.groups = table.grouped_by(by, "--by") if by else None
     compared, basis = _compare_table(loaded, table, quiet)

@@ -22,19 +22,13 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if distributed.is_torchelastic_launched() else 1
 
 
-def device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-
-
 @contextlib.contextmanager
-def process_group() -> Iterator[None]:
+def process_group(device: torch.device) -> Iterator[None]:
     if world_size() == 1 or distributed.is_initialized():
         yield
         return
-    if on_gpu := device().type == "cuda":
-        torch.cuda.set_device(device())
+    if on_gpu := device.type == "cuda":
+        torch.cuda.set_device(device)
     distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=PATIENCE)
     try:
         yield
@@ -56,6 +50,8 @@ def average_gradients(weights: Sequence[Tensor], done: float) -> float:
             weight.grad = torch.zeros_like(weight)
     gradients: list[Any] = [weight.grad for weight in weights]
     flat = torch.cat([*(g.flatten() for g in gradients), gradients[0].new_tensor([done])])
+    # A fit may be on the CPU, as a pilot is, while the processes talk through their GPUs.
+    flat = flat.cuda() if distributed.get_backend() == "nccl" else flat
     distributed.all_reduce(flat)
     *parts, agreed = torch.split(flat / world_size(), [*(g.numel() for g in gradients), 1])
     for gradient, part in zip(gradients, parts, strict=True):

@@ -1,9 +1,7 @@
 """Fits a network to any task: its batches, its validation, and what is measured afterwards."""
 
-import contextlib
 import itertools
 import math
-import os
 import pkgutil
 from collections.abc import Iterator
 from typing import NamedTuple, cast
@@ -21,12 +19,11 @@ from demur.models.losses import student_nll, whiten
 from demur.models.network import Network
 from demur.models.trunks import Features
 from demur.outputs.distribution import LADDER_LEVELS
-from demur.runtime.environment import cpu_limit
 from demur.runtime.threads import ahead
 from demur.text.progress import Advance
 from demur.training.calibration.conformal import LEAST_DOF_PILED
 from demur.training.data import splitting
-from demur.training.fit import distributed
+from demur.training.fit import devices, distributed
 from demur.training.fit.checkpoints import Checkpoint
 from demur.training.fit.loop import Batch, Fit, Progress, Schedule
 from demur.training.fit.optimiser import half_precision
@@ -63,11 +60,14 @@ class Driver:
         The fit takes this `share` of its usual steps.
         """
         self._task, self._options = task, options
-        rng, self.device = np.random.default_rng(options.seed), distributed.device()
+        rng = np.random.default_rng(options.seed)
         self.rows = rng.permutation(np.flatnonzero(roles == splitting.FIT))
         self._recipe = task.recipe(len(self.rows), options)
         self.architecture = built = task.build(self.rows, options)
         self.network = self._assemble()
+        self.device, self.why_not_cuda = devices.choose_for(
+            built.trunk, lambda: task.batch(self.rows[:2])[0], options.device
+        )
         self._every = task.layout.stride
         self.fitted_by = np.tile(roles == splitting.FIT, (1, 1))
         if self._recipe.cross_validated:
@@ -95,8 +95,8 @@ class Driver:
         self, advance: Advance = lambda done: None, checkpoint: Checkpoint | None = None
     ) -> Progress:
         self.network.trunk.half_precision = self.precision
-        fit = Fit(self.network.to(self.device), self.schedule)
-        return fit.run(self._batches, self._error, advance, checkpoint)
+        devices.move(self.network, self.device)
+        return Fit(self.network, self.schedule).run(self._batches, self._error, advance, checkpoint)
 
     @torch.no_grad()
     def measure(self) -> Network:
@@ -126,7 +126,8 @@ class Driver:
         unseen, seed = validation.pooled.cpu(), self._options.seed
         network.novelty = task.novelty(network.trunk, torch.cat(pooled), unseen, seed)
         network.trunk.half_precision = None
-        task.complete(network.cpu(), self.rows)
+        devices.move(network, devices.CPU)
+        task.complete(network, self.rows)
         return network
 
     @torch.no_grad()
@@ -225,18 +226,3 @@ class Driver:
             some = slice(None, None, self._every)
             features, targets, mask = features.at(some), targets[:, :, some], mask[:, :, some]
         return features, network.grouped(targets), network.grouped(mask)
-
-
-@contextlib.contextmanager
-def repeatable(seed: int, most_threads: int) -> Iterator[None]:
-    """Seeds torch, and leaves the caller's own random state and settings as they were."""
-    # cuBLAS repeats exactly only with a fixed workspace.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    threads = torch.get_num_threads()
-    with torch.random.fork_rng(range(min(1, torch.cuda.device_count()))), torch.enable_grad():
-        torch.manual_seed(seed)
-        torch.set_num_threads(min(threads, cpu_limit(), most_threads))
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)

@@ -14,7 +14,7 @@ from demur.errors import DemurError
 from demur.models.layers import MemberLinear
 from demur.models.network import Network
 from demur.text.progress import Advance
-from demur.training.fit import distributed
+from demur.training.fit import devices, distributed
 from demur.training.fit.checkpoints import Checkpoint, State
 from demur.training.fit.optimiser import MemberMuon
 
@@ -142,14 +142,14 @@ class Fit:
 
     def _state(self) -> State:
         state = {name: part.state_dict() for name, part in self._parts().items()}
-        rest = {"kept": self._kept, "random": torch.get_rng_state()}
+        rest = {"kept": self._kept, "random": devices.random_state(self._weights[0].device)}
         return state | rest | {"progress": asdict(self.progress)}
 
     def _restore(self, state: State) -> None:
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
         self._kept, self.progress = state["kept"], Progress(**state["progress"])
-        torch.set_rng_state(state["random"])
+        devices.set_random_state(state["random"], self._weights[0].device)
 
 
 def _changing(network: Network) -> list[Tensor]:

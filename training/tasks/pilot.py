@@ -6,7 +6,8 @@ import torch
 from demur.arrays import Floats, Indices, Singles
 from demur.manifest import Target
 from demur.training.data.splitting import FIT, SKIP
-from demur.training.fit.driver import Driver, repeatable
+from demur.training.fit.devices import repeatable
+from demur.training.fit.driver import Driver
 from demur.training.options import FitOptions
 from demur.training.tasks.base import Recipe
 from demur.training.tasks.encoded import EncodedTask
@@ -29,11 +30,13 @@ class PilotTask(EncodedTask):
         """
         roles = np.full(len(groups), SKIP, np.uint8)
         roles[np.random.default_rng(seed).permutation(rows)[:MOST_ROWS]] = FIT
-        options = FitOptions(method="map-aleatoric", seed=seed, members=MEMBERS, width=WIDTH)
+        options = FitOptions(
+            method="map-aleatoric", seed=seed, members=MEMBERS, width=WIDTH, device="cpu"
+        )
         with repeatable(seed, self.most_threads):
             driver = Driver(self, roles, groups, options)
             driver.fit()
-        network, left_out = driver.network.cpu(), driver.validation_rows
+        network, left_out = driver.network, driver.validation_rows
         with torch.no_grad():
             parts = [
                 network.read(network.trunk(self.batch(part)[0]))

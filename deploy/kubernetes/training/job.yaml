@@ -37,6 +37,8 @@ spec:
         - name: train
           image: demur:train
           env:
+            # Without a working GPU the Job fails, and does not spend its hour on the CPU.
+            - {name: DEMUR_DEVICE, value: cuda}
             - name: NODE_RANK
               valueFrom:
                 fieldRef:

@@ -13,7 +13,7 @@ from demur.training.fit import distributed
 
 rank, rows = distributed.rank(), torch.tensor(json.loads(pathlib.Path("rows.json").read_text()))
 shared, second_only = torch.ones(3, 2, requires_grad=True), torch.ones(4, requires_grad=True)
-with distributed.process_group():
+with distributed.process_group(torch.device("cpu")):
     (distributed.shard(rows) @ shared).square().mean().backward()
     if rank == 1:
         (6 * second_only).sum().backward()
