@@ -69,7 +69,8 @@ def claim_milliseconds(path: Path, database: str, row: dict) -> list[str]:
                 )
                 for at in range(start, start + 10_000)
             ]
-            store.add(cases, {})
+            with store.database.writing() as connection:
+                store.add(connection, cases, {})
     with local_server([path, "--reviews", database]) as server:
         service, taken = Connection(server.url), []
         for _ in range(CLAIMS):

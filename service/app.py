@@ -5,6 +5,7 @@ import contextlib
 import time
 from typing import Any
 
+import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.openapi.docs import get_swagger_ui_html
@@ -168,6 +169,8 @@ def _model_routes(service: Service) -> APIRouter:
             "reviews": service.writer is not None,
             "packed": True,
         }
+        if service.writer is not None:
+            serving["outcomes"] = msgspec.to_builtins(service.writer.watch.of(model))
         return model.graph.describe(model.name) | serving
 
     @routes.get("/v2", tags=["open inference"])

@@ -52,9 +52,9 @@ class Batcher:
         # A new version carries on its model's counts, unless its labels differ.
         if replaces is not None and replaces.metrics.labels == self.metrics.labels:
             self.metrics = replaces.metrics
-        capture = None if writer is None else Capture(model, settings.audit_share)
+        capture = None if writer is None else Capture(model, settings, writer.watch.follow(model))
         self._answer = functools.partial(batches.answer, model, capture)
-        self.instances = InstancesCodec(model)
+        self.instances = InstancesCodec(model, writer is not None)
         self.inference = InferenceCodec(model, writer is not None)
         self._packed = PackedCodec(model)
         self._most_body = settings.max_body_bytes
@@ -170,9 +170,8 @@ class Batcher:
 
     def _finish(self, jobs: list[Job], stats: batches.BatchStats) -> None:
         metrics, started = self.metrics, stats.started
-        if self._writer is not None and (stored := [job for job in jobs if job.cases]):
-            jobs = [job for job in jobs if not job.cases]
-            self._writer.submit(self.model, stored, functools.partial(self._reply, started=started))
+        if self._writer is not None:
+            jobs = self._writer.submit(self.model, jobs, lambda held: self._reply(held, started))
         self._reply(jobs, started)
         metrics.busy_seconds += stats.ended - started
         metrics.observe_novelty(stats.novelty)

@@ -89,10 +89,12 @@ def _answer(
     before = time.perf_counter()
     predictions = model.answer(rows, has_query)
     seconds = time.perf_counter() - before
+    if capture is not None:
+        captured = capture.begin(rows, predictions)
+        predictions = captured.predictions
     shared, details = Results(predictions), predictions.details
     decisions = predictions.codes.tobytes()
     start, answered, dry_run, counted, spans = 0, 0, 0, [], []
-    audits = b"" if capture is None else capture.audits(len(decisions))
     for job, request in ready:
         first, start = start, start + request.rows
         if details and not _defers_invalid(request):
@@ -111,7 +113,7 @@ def _answer(
             counted.append(codes)
             spans.append((first, start))
             if capture is not None:
-                capture.take(job, request, result, at, codes, audits[first:start])
+                capture.take(captured, first, job, request, result, at)
         if request.query is not None:
             # After the capture: audits measure coverage at the model's level.
             queried = result.predictions.between(at, at + request.rows).queried(request.query)
@@ -165,6 +167,6 @@ def _still_works(model: Model) -> bool:
 
 
 def _fail(model: Model, job: Job) -> None:
-    request_id, job.cases = job.headers.get(REQUEST_ID, b"").decode(), None
+    request_id, job.cases, job.kept = job.headers.get(REQUEST_ID, b"").decode(), None, None
     log.exception("A request failed", extra=with_fields(model=model.name, request_id=request_id))
     job.reply = error_reply(HttpError(500, FAILED))

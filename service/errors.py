@@ -29,8 +29,18 @@ class StoreUnavailable(DemurError):
     """The review database could not be reached, or could not write."""
 
 
+class CommitUnknown(StoreUnavailable):
+    """It failed during a commit, and then could not say whether that had worked."""
+
+
 RequestError = HttpError | DemurError
-_STATUSES = {NotFound: 404, Conflict: 409, Overloaded: 429, StoreUnavailable: 503}
+_STATUSES = {
+    NotFound: 404,
+    Conflict: 409,
+    Overloaded: 429,
+    StoreUnavailable: 503,
+    CommitUnknown: 504,
+}
 
 
 def status_of(error: RequestError) -> int:

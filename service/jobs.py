@@ -1,5 +1,7 @@
 """A predict request on its way through the service, whatever route or protocol it came by."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Protocol
 
@@ -12,9 +14,11 @@ from demur.policy import Limits
 from demur.predictions import Answer, Predictions
 from demur.query import HIGHEST_LEVEL, HIGHEST_QUANTILE, LOWEST_QUANTILE, MOST_QUANTILES, Query
 from demur.service.errors import RequestError, status_of
+from demur.service.outcomes.kept import Numbers
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
+LONGEST_KEY = 200
 
 
 class Reply(msgspec.Struct, gc=False):
@@ -72,16 +76,35 @@ class Decoded(msgspec.Struct, gc=False):
     limits: Limits | None = None
     review_ids: dict[int, str] | None = None
     query: Query | None = None
+    keys: list[str | None] | None = None
+    """The caller's names for the rows."""
 
     @classmethod
-    def of(cls, rows: Rows, parameters: Parameters | None, context: Any = None) -> "Decoded":
-        return cls(len(rows.values), rows.values, rows.problems, parameters, context, rows.windows)
+    def of(
+        cls,
+        rows: Rows,
+        parameters: Parameters | None,
+        context: Any = None,
+        keys: list[str | None] | None = None,
+    ) -> "Decoded":
+        read = len(rows.values), rows.values, rows.problems
+        return cls(*read, parameters, context, rows.windows, keys=keys)
+
+
+def key_text(key: object) -> str | None:
+    """7, 7.0 and "7" are one key. One that a database could not hold or index becomes its hash."""
+    if key is None:
+        return None
+    key = int(key) if isinstance(key, float) and key.is_integer() else key
+    text = str(key) if type(key) in (str, int) else json.dumps(key, sort_keys=True)
+    if len(text) <= LONGEST_KEY and text.isprintable():
+        return text
+    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
 
 
 class StoredInstance(msgspec.Struct, gc=False):
     instance: str
     """JSON, without the image."""
-    key: str | None = None
     image: bytes | None = None
 
 
@@ -126,6 +149,18 @@ class NewCase(msgspec.Struct, array_like=True, gc=False):
     answer: str
 
 
+class NewPrediction(msgspec.Struct, array_like=True, gc=False):
+    """For its outcome to find. Until it is stored, `number` and `audit` are steps in the counts."""
+
+    number: int
+    audit: int | None
+    key: str
+    created: float
+    reason: str | None
+    adjustment: str | None
+    numbers: Numbers | None
+
+
 class Job(msgspec.Struct, gc=False):
     codec: Codec
     headers: Headers
@@ -135,5 +170,6 @@ class Job(msgspec.Struct, gc=False):
     request: Decoded | None = None
     reply: Reply | None = None
     cases: list[NewCase] | None = None
-    """These must be committed before the reply is sent."""
+    """If any is deferred, these must be committed before the reply is sent."""
     images: dict[str, bytes] | None = None
+    kept: list[NewPrediction] | None = None

@@ -27,6 +27,7 @@ ERRORS = {
     "422": "An instance or a parameter cannot be read.",
     "429": "The model's queue is full. Retry after the Retry-After header's seconds.",
     "503": "The review store is down, or the service is stopping. Retry likewise.",
+    "504": "The review store went silent during a commit. Retry with the same Idempotency-Key.",
 }
 
 
@@ -95,7 +96,9 @@ def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
 def _request(model: Model) -> Schema:
     instances = array_schema(model.manifest.input.instance_schema(), 1)
     instances["maxItems"] = most_instances(model.manifest)
-    return object_schema({"instances": instances}, parameters=_reference(Parameters))
+    about = "Your own name for each instance, by which its real value can be sent later."
+    keys = {"type": "array", "items": {"type": ["string", "number", "null"]}, "description": about}
+    return object_schema({"instances": instances}, parameters=_reference(Parameters), keys=keys)
 
 
 def _infer_example(model: Model) -> Schema:

@@ -47,8 +47,8 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         service = self._service
         tasks = [asyncio.create_task(service.registry.watch(service.update_routes))]
-        if service.writer is not None:
-            tasks.append(asyncio.create_task(service.writer.purge_expired()))
+        if (writer := service.writer) is not None:
+            tasks += map(asyncio.create_task, (writer.purge_expired(), writer.watch.poll()))
         await super().main_loop()
         for task in tasks:
             task.cancel()

@@ -1,5 +1,7 @@
 """What an operator can set. The flags and DEMUR_ variables of `demur serve` are made from this."""
 
+from typing import Literal
+
 from demur.keywords import option
 from demur.options import DeviceOptions
 
@@ -15,7 +17,8 @@ class Settings(DeviceOptions):
     audit_share: float = option(0.01, "Share of all cases to audit.", ge=0, le=1)
     audit_due_days: float = option(7, "Before an open audit is overdue.", gt=0, le=3_650)
     lease_seconds: float = option(600, "A reviewer holds a case this long.", gt=0, le=604_800)
-    retention_days: float = option(90, "Closed cases are kept this long.", gt=0, le=36_500)
+    retention_days: float = option(90, "Of closed cases and keyed predictions.", gt=0, le=36_500)
+    on_drift: Literal["adapt", "report"] = option("adapt", "When outcomes refute a promise.")
 
     max_body_mb: float = option(16, "Largest request.", gt=0, le=1_024)
     max_queue_mb: float = option(32, "Of requests waiting for one model.", gt=0, le=65_536)

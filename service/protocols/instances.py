@@ -2,29 +2,36 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 import msgspec
 
+from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.predictions import PredictReply
-from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance
+from demur.service.errors import HttpError
+from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance, key_text
 from demur.service.limits import check_count, most_instances
 from demur.service.protocols.json import JsonDecoder, check_containers, is_a_file, read_parameters
-from demur.service.reviews.capture import key_text, to_stored
+from demur.service.reviews.capture import to_stored
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     instances: list[Any]
     parameters: dict[str, Any] | None = None
+    keys: list[Any] | None = None
 
 
 class _Unread(msgspec.Struct, gc=False):
     instances: list[msgspec.Raw]
 
 
+class _Key(TypedDict, total=False):
+    key: Any
+
+
 class _Keyed(msgspec.Struct, gc=False):
-    key: Any = None
+    instances: list[_Key | list[msgspec.Raw]]
 
 
 _UNREAD, _KEYED = msgspec.json.Decoder(_Unread).decode, msgspec.json.Decoder(_Keyed).decode
@@ -32,8 +39,9 @@ _encode = msgspec.json.Encoder().encode
 
 
 class InstancesCodec:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, has_reviews: bool) -> None:
         self._model, self._input = model, model.manifest.input
+        self._has_reviews, self._has_key_column = has_reviews, self._input.has_key_column()
         self._most, self._media_types = most_instances(model.manifest), self._input.media_types
         self._decoder = JsonDecoder(PredictRequest, f'{{"instances": [{self._input.usage()}]}}')
         instance, self._read_typed = self._input.typed_json()
@@ -52,18 +60,21 @@ class InstancesCodec:
         count = len(request.instances)
         check_count(count, self._most)
         values, problems, windows = read(request.instances)
-        return Decoded(count, values, problems, read_parameters(request.parameters), None, windows)
+        parameters = read_parameters(request.parameters)
+        decoded = Decoded(count, values, problems, parameters, None, windows)
+        if request.keys is not None:
+            decoded.keys = read_keys(request.keys, count)
+        elif self._has_reviews and not self._has_key_column:
+            decoded.keys = _instances_keys(request.instances, body)
+        return decoded
 
     def stored(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[StoredInstance]:
         if not self._media_types:
             # With no file to take out, the caller's JSON is kept as it is.
             with contextlib.suppress(ValueError):
                 unread = _UNREAD(body).instances
-                texts = [str(unread[row], "utf-8") for row in rows]
-                return [
-                    StoredInstance(t, key_text(_KEYED(t).key) if '"key"' in t else None)
-                    for t in texts
-                ]
+                # A field that the model ignores need not even be UTF-8.
+                return [StoredInstance(str(unread[row], "utf-8", "replace")) for row in rows]
         elif is_a_file(body):
             return [to_stored(self._input, body)]
         instances = self._decoder.decode(body).instances
@@ -74,9 +85,29 @@ class InstancesCodec:
         if request.review_ids:
             for row, review_id in request.review_ids.items():
                 answers[row].review_id = review_id
-        reply = PredictReply(model.name, model.version, answers, certified(request, result))
-        return Reply(200, _encode(reply))
+        about = certified(model, request, result), result.predictions.adjustment
+        return Reply(200, _encode(PredictReply(model.name, model.version, answers, *about)))
 
 
-def certified(request: Decoded, result: Results) -> bool | None:
-    return False if request.limits else result.predictions.certified or None
+def certified(model: Model, request: Decoded, result: Results) -> bool | None:
+    if request.limits or model.policy.status == "certified":
+        return result.predictions.certified
+    return None
+
+
+def read_keys(keys: list[Any], count: int) -> list[str | None]:
+    if len(keys) != count:
+        raise HttpError(422, f"there are {len(keys):,} keys for {count:,} instances")
+    return list(map(key_text, keys))
+
+
+def _instances_keys(instances: list[Any], body: bytes) -> list[str | None] | None:
+    if isinstance(instances[0], tuple | msgspec.Struct):
+        # The fast decoder has left out all that the model does not read.
+        if b'"key"' not in body:
+            return None
+        try:
+            instances = _KEYED(body).instances
+        except ValueError as error:
+            raise HttpError(400, f"a key cannot be read: {str(error)[:200]}") from None
+    return [key_text(row.get(KEY)) if type(row) is dict else None for row in instances]

@@ -13,6 +13,7 @@ import numpy as np
 
 from demur.errors import listed, quoted, suggestion
 from demur.inputs.base import RequestTensor
+from demur.inputs.columns import name_key
 from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.policy import REASONS
@@ -21,7 +22,7 @@ from demur.query import MOST_QUANTILES
 from demur.service.errors import HttpError
 from demur.service.jobs import Decoded, Headers, Parameters, Reply, Results, StoredInstance
 from demur.service.limits import check_count, most_instances
-from demur.service.protocols.instances import certified
+from demur.service.protocols.instances import certified, read_keys
 from demur.service.protocols.json import (
     JsonDecoder,
     check_containers,
@@ -144,7 +145,7 @@ class InferReply(msgspec.Struct, omit_defaults=True, gc=False):
     model_version: str
     outputs: list[Tensor]
     id: str | None = None
-    parameters: dict[str, bool] | None = None
+    parameters: dict[str, bool | str] | None = None
 
 
 _DECODER = JsonDecoder(
@@ -186,8 +187,8 @@ class InferenceCodec:
 
     def decode(self, headers: Headers, body: bytes) -> Decoded:
         request, parts, count = self._parts(headers, body)
+        keys = self._take_keys(request, parts, count)
         rows = self._input.read_tensors(parts, count)
-        _keys(parts, count)
         given = request.parameters or {}
         # Clients add parameters of their own, but a misspelt limit must not pass unnoticed.
         known = {k: v for k, v in given.items() if resembles_a_parameter(k)}
@@ -196,7 +197,7 @@ class InferenceCodec:
         identifier = request.id and request.id.encode(errors="replace").decode()
         parameters, binary = read_parameters(known), given.get("binary_data_output") is True
         wanted = self._wanted(request.outputs, binary, parameters)
-        return Decoded.of(rows, parameters, (identifier, wanted))
+        return Decoded.of(rows, parameters, (identifier, wanted), keys)
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         predictions, (identifier, wanted) = result.predictions.between(start, stop), request.context
@@ -216,8 +217,10 @@ class InferenceCodec:
                 tensor.data = _as_list(predictions, name, texts)
             tensors.append(tensor)
         reply = InferReply(self._model.name, self._model.version, tensors, identifier)
-        if (is_certified := certified(request, result)) is not None:
+        if (is_certified := certified(self._model, request, result)) is not None:
             reply.parameters = {"certified": is_certified}
+        if predictions.adjustment is not None:
+            reply.parameters = (reply.parameters or {}) | {"adjustment": predictions.adjustment}
         header = msgspec.json.encode(reply)
         if not chunks:
             return Reply(200, header)
@@ -225,9 +228,23 @@ class InferenceCodec:
         return Reply(200, b"".join([header, *chunks]), headers)
 
     def stored(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[StoredInstance]:
-        _, parts, count = self._parts(headers, body)
-        instances, keys = self._input.tensor_instances(parts, count), _keys(parts, count)
-        return [to_stored(self._input, instances[row], keys and keys[row]) for row in rows]
+        request, parts, count = self._parts(headers, body)
+        self._take_keys(request, parts, count)
+        instances = self._input.tensor_instances(parts, count)
+        return [to_stored(self._input, instances[row]) for row in rows]
+
+    def _take_keys(
+        self, request: InferRequest, parts: Parts, count: int
+    ) -> list[str | None] | None:
+        """Their tensor stays among the parts only if it is an input too."""
+        if (name := (request.parameters or {}).get("key_input")) is None:
+            if KEY not in parts or self._input.has_key_column():
+                return None
+            name = KEY
+        elif not (isinstance(name, str) and name in parts):
+            raise HttpError(422, f"key_input: the request has no input {quoted(name)}")
+        is_read = name_key(name) in map(name_key, self._input.column_names())
+        return read_keys((parts[name] if is_read else parts.pop(name)).column(count), count)
 
     def _wanted(
         self, outputs: list[WantedOutput] | None, binary: bool, parameters: Parameters | None
@@ -300,10 +317,6 @@ def _query_parameters(given: dict[str, Any]) -> dict[str, Any]:
             wanted = f"1 to {MOST_QUANTILES} numbers with commas between them"
             raise HttpError(422, f"quantiles must be {wanted}, not {quoted(text)}") from None
     return found
-
-
-def _keys(parts: Parts, count: int) -> list[Any] | None:
-    return parts[KEY].column(count) if KEY in parts else None
 
 
 def _as_bytes(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> bytes:

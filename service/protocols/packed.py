@@ -11,9 +11,9 @@ from demur.model import Model
 from demur.service.errors import HttpError
 from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance
 from demur.service.limits import check_count, most_instances
-from demur.service.protocols.instances import certified
+from demur.service.protocols.instances import certified, read_keys
 from demur.service.protocols.json import JsonDecoder, check_containers, read_parameters
-from demur.service.reviews.capture import key_text, to_stored
+from demur.service.reviews.capture import to_stored
 
 MEDIA_TYPE = packed.MEDIA_TYPE.encode()
 _DECODER = JsonDecoder(packed.PackedRequest, "it with demur.Client")
@@ -33,13 +33,12 @@ class PackedCodec:
         matrix = None if request.matrix is None else self._input.read_matrix(request.matrix)
         count = len(request.instances if matrix is None else matrix)
         check_count(count, self._most)
-        if request.keys is not None and len(request.keys) != count:
-            raise HttpError(422, f"there are {len(request.keys):,} keys for {count:,} instances")
+        keys = None if request.keys is None else read_keys(request.keys, count)
         parameters = read_parameters(request.parameters)
         if matrix is not None:
-            return Decoded.of(self._with_instances(matrix, request), parameters)
+            return Decoded.of(self._with_instances(matrix, request), parameters, keys=keys)
         values, problems, windows = self._input.read_json(request.instances)
-        return Decoded(count, values, problems, parameters, None, windows)
+        return Decoded(count, values, problems, parameters, None, windows, keys=keys)
 
     def _with_instances(self, matrix: np.ndarray, request: packed.PackedRequest) -> Rows:
         positions, instances = request.positions, request.instances
@@ -60,16 +59,13 @@ class PackedCodec:
             given = dict(zip(request.positions, request.instances, strict=True))
             spelt = self._input.matrix_instances(self._input.read_matrix(request.matrix)[rows, :])
             instances = list(map(given.get, rows, spelt))
-        stored = [to_stored(self._input, instance) for instance in instances]
-        for row, each in zip(rows, stored, strict=True):
-            each.key = key_text(request.keys[row]) if request.keys else None
-        return stored
+        return [to_stored(self._input, instance) for instance in instances]
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         body = packed.pack(
             result.predictions.between(start, stop),
             self._model.version,
-            bool(certified(request, result)),
+            bool(certified(self._model, request, result)),
             request.review_ids or {},
         )
         return Reply(200, body, ((b"content-type", MEDIA_TYPE),))

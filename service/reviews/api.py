@@ -1,23 +1,30 @@
 """The queue over HTTP, for pipelines and for reviewers' own tools."""
 
+import asyncio
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
+from demur.inputs.base import object_schema
 from demur.service.auth import guarded
 from demur.service.errors import HttpError, NotFound, StoreUnavailable
 from demur.service.limits import read_body
+from demur.service.outcomes.labels import Labelled, by_key, label
 from demur.service.protocols.json import check_containers
 from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, brief
-from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
+from demur.service.reviews.commits import FLUSH_SECONDS
+from demur.service.reviews.health import UNAVAILABLE
+from demur.service.reviews.writer import ReviewWriter
 from demur.service.state import Service
 
 Body = TypeVar("Body", bound=msgspec.Struct)
 MOST_LABELS, MOST_DECISIONS = 10_000, 1_000
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=decisions.LONGEST_NAME)]
+_LABELS = {"items": object_schema({"key": {"type": ["string", "number"]}, "value": {}})}
 
 
 class Claim(msgspec.Struct, forbid_unknown_fields=True):
@@ -33,13 +40,8 @@ class Verdict(msgspec.Struct, forbid_unknown_fields=True):
     note: str | None = None
 
 
-class Label(msgspec.Struct, forbid_unknown_fields=True):
-    key: str | int | float
-    value: Any
-
-
 class Labels(msgspec.Struct, forbid_unknown_fields=True):
-    labels: Annotated[list[Label], msgspec.Meta(max_length=MOST_LABELS)]
+    labels: Annotated[list[Any], msgspec.Meta(max_length=MOST_LABELS, extra_json_schema=_LABELS)]
     model: str | None = None
 
 
@@ -53,7 +55,8 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
         body = await read_body(request, service.settings)
         check_containers(body)
         try:
-            return msgspec.json.decode(body, type=kind)
+            # Python's parser takes NaN, which then fails one label and not the request.
+            return msgspec.convert(json.loads(body), kind)
         except (ValueError, RecursionError) as error:
             status = 422 if isinstance(error, msgspec.ValidationError) else 400
             fields = ", ".join(kind.__struct_fields__)
@@ -66,7 +69,7 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
 
     @routes.get("", dependencies=reading)
     async def summary() -> Response:
-        """The backlog, and what the audits show for each model version."""
+        """The backlog, and what the audits and the outcomes show for each model version."""
         if (found := await writer.summary()) is None:
             raise StoreUnavailable(UNAVAILABLE)
         return Response(msgspec.json.encode(found), media_type="application/json")
@@ -100,16 +103,29 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
 
     @routes.post("/labels", dependencies=[guarded(access.to_predict)], openapi_extra=_takes(Labels))
     async def labels(request: Request) -> Response:
-        """Real values by key. They close the open cases that have those keys."""
+        """Real values by key. They become outcomes, and settle the cases that have those keys."""
         asked = await read(request, Labels)
         model = service.registry.find(asked.model).model.name
-        pairs = [(label.key, label.value) for label in asked.labels]
-        return await reply(lambda: {"closed": decisions.label(store, model, pairs)})
+        values = by_key(asked.labels, counts := Labelled())
+        if not await writer.kept.flushed():
+            raise StoreUnavailable(UNAVAILABLE)
+        # Another replica may be about to store the predictions that it has just answered.
+        if store.database.backend.has_replicas and (
+            await writer.call(store.outcomes.count_keys, list(values)) < len(values)
+        ):
+            await asyncio.sleep(5 * FLUSH_SECONDS)
+        writer.watch.update(await writer.call(label, store, model, values, counts))
+        return Response(msgspec.json.encode(counts), media_type="application/json")
 
     @routes.get("/{review_id}", dependencies=reading)
     async def review(review_id: str) -> Response:
         """While an audit is open, its `answer` is null."""
-        return await reply(lambda: Case(store, store.get(review_id)).review())
+
+        def whole() -> object:
+            case = Case(store, store.get(review_id))
+            return msgspec.structs.replace(case.review(), history=case.history())
+
+        return await reply(whole)
 
     @routes.get("/{review_id}/image", dependencies=reading, response_class=Response)
     async def image(review_id: str) -> Response:
@@ -133,7 +149,4 @@ def _takes(kind: type) -> dict[str, Any]:
     """The body is read as JSON whatever its Content-Type, so FastAPI does not know its schema."""
     _, schemas = msgspec.json.schema_components([kind])
     schema = schemas[kind.__name__]
-    for field in schema["properties"].values():
-        if "$ref" in field.get("items", {}):
-            field["items"] = schemas[field["items"]["$ref"].rpartition("/")[2]]
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -1,6 +1,5 @@
-"""The backlog, and whether the audits bear the model's promise out."""
+"""The backlog, and the figures that the audits give, with their bounds."""
 
-import collections
 import functools
 import math
 import time
@@ -12,7 +11,9 @@ import numpy as np
 from prometheus_client.core import GaugeMetricFamily
 
 from demur.manifest import Manifest
-from demur.service.reviews.store import Row, Store
+from demur.service.outcomes.monitor import Monitor
+from demur.service.reviews.database import Row
+from demur.service.reviews.store import Store
 
 LATEST_VERSIONS = 4
 # Two-sided 95%.
@@ -48,6 +49,7 @@ class Audited(msgspec.Struct):
     """The share of accepted cases outside the tolerance or, without one, the interval."""
     promised_risk: float | None
     broken: bool
+    """The alarm of its outcomes is raised."""
 
 
 class Queue(msgspec.Struct):
@@ -60,6 +62,7 @@ class Queue(msgspec.Struct):
 class Summary(msgspec.Struct):
     queues: list[Queue]
     audits: list[Audited]
+    outcomes: list[Monitor]
 
     def metrics(self) -> Iterator[GaugeMetricFamily]:
         def gauge(name: str, meaning: str, labels: str) -> GaugeMetricFamily:
@@ -71,7 +74,7 @@ class Summary(msgspec.Struct):
             backlog.add_metric([queue.model, queue.kind], queue.open)
             oldest.add_metric([queue.model, queue.kind], queue.oldest_seconds)
         counts = gauge("audits", "Audits behind the live figures.", "model version state")
-        broken = gauge("audit_promise_broken", "1 if the audits refute it.", "model version")
+        broken = gauge("audit_promise_broken", "1 while the alarm is raised.", "model version")
         risk = gauge("audit_risk", "Accepted audits that missed.", "model version bound")
         by_target = {
             name: gauge(f"audit_{name}", "From audits alone.", "model version target bound")
@@ -119,17 +122,21 @@ def measure(store: Store, kept_seconds: float, due_seconds: float) -> Summary:
             row = backlog.get((name, deferred))
             queues.append(Queue(name, kind, *((row.open, now - row.oldest) if row else (0, 0))))
     audits: list[Audited] = []
-    seen: collections.Counter[str] = collections.Counter()
-    for name, version in ((row.name, row.version) for row in versions):
-        seen[name] += 1
-        if seen[name] <= LATEST_VERSIONS:
-            latest = functools.partial(store.audits, name, version)
-            # Open audits outlive retention, so older ones would be all the unanswered kind.
-            due, recent = (now - kept_seconds, now - due_seconds), (now - due_seconds, math.inf)
-            found = Sample(latest(due), latest(recent, closed=True), latest(recent, closed=False))
-            if found.due or found.early:
-                audits.append(_audited(name, version, store.manifest(name, version), found))
-    return Summary(queues, audits)
+    shown = [
+        (name, version)
+        for at, (name, version) in enumerate(versions)
+        if sum(row.name == name for row in versions[:at]) < LATEST_VERSIONS
+    ]
+    monitors = {(m.model, m.version): m for m in store.outcomes.monitors(shown)}
+    for identity in shown:
+        latest = functools.partial(store.audits, *identity)
+        # Open audits outlive retention, so older ones would be all the unanswered kind.
+        due, recent = (now - kept_seconds, now - due_seconds), (now - due_seconds, math.inf)
+        found = Sample(latest(due), latest(recent, closed=True), latest(recent, closed=False))
+        if found.due or found.early:
+            broken = identity in monitors and bool(monitors[identity].alarm)
+            audits.append(_audited(*identity, store.manifest(*identity), found, broken))
+    return Summary(queues, audits, [monitors[key] for key in shown if key in monitors])
 
 
 def share_bounds(values: Sequence[float | None], unanswered: int) -> Bounded:
@@ -159,7 +166,7 @@ def _mean_bounds(values: Sequence[float | None]) -> Bounded:
     return Bounded(*(float(known.mean() + side * half) for side in (0, -1, 1)))
 
 
-def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audited:
+def _audited(name: str, version: str, manifest: Manifest, found: Sample, broken: bool) -> Audited:
     every, accepted = found.scores(), found.accepted().scores()
     unanswered, unanswered_accepted = found.unanswered(), found.accepted().unanswered()
     targets = list(enumerate(target.name for target in manifest.targets))
@@ -171,7 +178,6 @@ def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audi
     risk = share_bounds([score.missed for score in accepted], unanswered_accepted)
     level = manifest.calibration.level if manifest.calibration else 0
     promised = manifest.policy.risk if manifest.policy else None
-    too_narrow = any(share.upper is not None and share.upper < level for share in coverage.values())
     return Audited(
         name,
         version,
@@ -183,7 +189,7 @@ def _audited(name: str, version: str, manifest: Manifest, found: Sample) -> Audi
         {n: _mean_bounds([s.error[at] for s in accepted]) for at, n in targets},
         risk,
         promised,
-        too_narrow or (promised is not None and (risk.lower or 0) > promised),
+        broken,
     )
 
 

@@ -1,85 +1,155 @@
-"""Picks the instances for the review queue, and makes cases of them. It needs no database."""
+"""Picks what the store keeps of a batch: cases to review, and predictions that await outcomes.
+
+It needs no database.
+"""
 
 import hashlib
 import json
 import random
 import time
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 
 from demur.inputs.base import Input
-from demur.inputs.instances import KEY
+from demur.inputs.columns import Rows
 from demur.model import Model
-from demur.policy import INVALID
-from demur.service.jobs import Decoded, Job, NewCase, Results, StoredInstance
+from demur.policy import INVALID, REASONS
+from demur.predictions import Predictions
+from demur.service.jobs import Decoded, Job, NewCase, NewPrediction, Results, StoredInstance
+from demur.service.outcomes.adjustment import Adjuster
+from demur.service.outcomes.kept import KeptNumbers
+from demur.service.settings import Settings
 
-IDEMPOTENCY_KEY = b"idempotency-key"
+if TYPE_CHECKING:
+    from demur.service.outcomes.monitor import Monitor
+
+IDEMPOTENCY_KEY, IDEMPOTENCY_OFFSET = b"idempotency-key", b"idempotency-offset"
 _encode = msgspec.json.Encoder().encode
-LONGEST_KEY = 200
+
+
+class CapturedBatch(msgspec.Struct, gc=False):
+    rows: Rows
+    predictions: Predictions
+    """With any adjustment."""
+    numbers: KeptNumbers
+    audits: bytes
+    time: float
 
 
 class Capture:
-    def __init__(self, model: Model, audit_share: float) -> None:
-        self._model, self._share = model, audit_share
+    def __init__(
+        self, model: Model, settings: Settings, monitors: Mapping[tuple[str, str], "Monitor"]
+    ) -> None:
+        self._model, self._identity, self._monitors = model, (model.name, model.version), monitors
+        self._share, self._adapts = settings.audit_share, settings.on_drift == "adapt"
+        self._adjuster = Adjuster(model.manifest, model.calibration.level)
         self._rng, self._bits = np.random.default_rng(), random.Random().getrandbits
+        self._passed = 0
+        """Predictions since the last one that was kept."""
 
-    def audits(self, rows: int) -> bytes:
-        """A draw for a whole batch."""
-        return (self._rng.random(rows) < self._share).tobytes()
+    def begin(self, rows: Rows, predictions: Predictions) -> CapturedBatch:
+        served, aims = predictions, None
+        if (monitor := self._monitors.get(self._identity)) is not None and monitor.alarm:
+            served.certified = False
+            if self._adapts and (adjustment := monitor.adjustment) is not None:
+                served, aims = self._adjuster.apply(predictions, adjustment), adjustment.aims
+        audits = (self._rng.random(len(predictions)) < self._share).tobytes()
+        numbers = KeptNumbers(predictions, served, rows.windows, aims)
+        return CapturedBatch(rows, served, numbers, audits, time.time())
 
     def take(
-        self, job: Job, request: Decoded, result: Results, first: int, codes: bytes, audits: bytes
+        self, batch: CapturedBatch, first: int, job: Job, request: Decoded, result: Results, at: int
     ) -> None:
-        """Gives the job its cases and the request its ids. `first` is its row in `result`."""
-        now = time.time()
-        if key := job.headers.get(IDEMPOTENCY_KEY):
-            # A retry must draw the same audits and the same ids, on whichever replica it lands.
-            seed = hashlib.sha256(b"\0".join([self._model.name.encode(), key, job.body])).digest()
-            draws = np.frombuffer(hashlib.shake_128(seed).digest(4 * request.rows), "<u4")
-            audits, stem = (draws < self._share * 2**32).tobytes(), seed.hex()[:26]
-        else:
-            stem = f"{int(now * 1_000):011x}{self._bits(60):015x}"
+        """Gives the job what is to be stored, and the request its review ids.
+
+        The request starts at `first` in the batch, and at `at` in `result`.
+        """
+        count, keys = request.rows, request.keys
+        codes = result.predictions.codes[at : at + count].tobytes()
+        audits, stem = batch.audits[first : first + count], None
+        if run := job.headers.get(IDEMPOTENCY_KEY):
+            audits, stem = self._repeatable(run, job, request)
         rows: Sequence[int] = [0] * (codes != b"\0" or audits != b"\0")
-        if request.rows > 1:
+        if count > 1:
             picked = np.frombuffer(codes, np.uint8) | np.frombuffer(audits, np.uint8)
             rows = np.flatnonzero(picked).tolist()
-        if not rows:
-            return
-        origin, answers = (self._model.name, self._model.version, now), result.answers()
-        job.cases, request.review_ids = [], {}
-        for row, stored in zip(rows, job.codec.stored(job.headers, job.body, rows), strict=True):
-            # A retry that a newer model defers must not take the id of the first try's audit.
-            identifier = f"{stem}{2 * row + ((code := codes[row]) > 0):06x}"
-            answer = _encode(answers[first + row]).decode()
-            deferred, audit = code > 0, bool(audits[row]) and code != INVALID
-            case = NewCase(
-                identifier, *origin, stored.key, deferred, audit, stored.instance, answer
-            )
-            job.cases.append(case)
-            if stored.image is not None:
-                job.images = (job.images or {}) | {identifier: stored.image}
-            if code:
-                request.review_ids[row] = identifier
+        names = keys
+        if rows:
+            stem = stem or f"{int(batch.time * 1_000):011x}{self._bits(60):015x}"
+            job.cases, request.review_ids, answers = [], {}, result.answers()
+            names = list(keys or [None] * count)
+            instances = job.codec.stored(job.headers, job.body, rows)
+            for row, stored in zip(rows, instances, strict=True):
+                deferred, audit = codes[row] > 0, bool(audits[row]) and codes[row] != INVALID
+                # A retry that is deferred must not take the id of the first try's audit.
+                identifier = f"{stem}{2 * row + deferred:06x}"
+                if (key := names[row]) is None and audit:
+                    names[row] = audit_key(identifier)
+                elif key is not None and run:
+                    identifier = self._keyed_id(run, key, batch.rows, first + row) + f"{deferred:d}"
+                texts = stored.instance, _encode(answers[at + row]).decode()
+                origin = *self._identity, batch.time
+                job.cases.append(NewCase(identifier, *origin, key, deferred, audit, *texts))
+                if stored.image is not None:
+                    job.images = (job.images or {}) | {identifier: stored.image}
+                if deferred:
+                    request.review_ids[row] = identifier
+        if names is None:
+            self._passed += count
+        else:
+            job.kept = self._kept(batch, first, names, codes, audits)
+
+    def _kept(
+        self, batch: CapturedBatch, first: int, keys: list[str | None], codes: bytes, audits: bytes
+    ) -> list[NewPrediction]:
+        kept, step, adjustment = [], self._passed, batch.predictions.adjustment
+        for row, key in enumerate(keys):
+            if (code := codes[row]) != INVALID:
+                step += 1
+                if key is not None:
+                    numbers = batch.numbers.of(first + row, has_case=bool(code or audits[row]))
+                    about = batch.time, REASONS[code], adjustment, numbers
+                    kept.append(NewPrediction(step, audits[row], key, *about))
+                    step = 0
+        self._passed = step
+        return kept
+
+    def _repeatable(self, run: bytes, job: Job, request: Decoded) -> tuple[bytes, str]:
+        """A retry draws the same audits and the same ids, on whichever replica it lands."""
+        name, offset = self._model.name.encode(), job.headers.get(IDEMPOTENCY_OFFSET, b"")
+        seed = _digest(name, run, offset, job.body)
+        draws = bytearray(hashlib.shake_128(seed).digest(4 * request.rows))
+        for row, key in enumerate(request.keys or ()):
+            if key is not None:
+                draws[4 * row : 4 * row + 4] = _digest(name, run, key.encode())[:4]
+        audits = np.frombuffer(draws, "<u4") < self._share * 2**32
+        return audits.tobytes(), _digest(seed, self._model.version.encode()).hex()[:26]
+
+    def _keyed_id(self, run: bytes, key: str, rows: Rows, row: int) -> str:
+        """From the values as the model reads them, so neither format nor neighbours matter."""
+        stem = _digest(*(part.encode() for part in self._identity), run)
+        window = b"" if rows.windows is None else rows.windows[row].tobytes()
+        # The common start keeps one run's cases together in the index.
+        return (stem[:6] + _digest(stem, key.encode(), window, rows.values[row].tobytes())).hex()[
+            :31
+        ]
 
 
-def key_text(key: object) -> str | None:
-    """7, 7.0 and "7" are one key. One that a database could not hold or index becomes its hash."""
-    if key is None:
-        return None
-    key = int(key) if isinstance(key, float) and key.is_integer() else key
-    text = key if isinstance(key, str) else json.dumps(key, sort_keys=True)
-    if len(text) <= LONGEST_KEY and text.isprintable():
-        return text
-    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+def audit_key(identifier: str) -> str:
+    """For an audit that has no key. No caller's key has a tab."""
+    return f"\t{identifier}"
 
 
-def to_stored(model_input: Input, instance: Any, key: object = None) -> StoredInstance:
-    key = instance.get(KEY, key) if isinstance(instance, Mapping) else key
+def to_stored(model_input: Input, instance: Any) -> StoredInstance:
     stored, file = model_input.to_store(instance)
-    return StoredInstance(json.dumps(stored, default=_plain), key_text(key), file)
+    return StoredInstance(json.dumps(stored, default=_plain), file)
+
+
+def _digest(*parts: bytes) -> bytes:
+    return hashlib.sha256(b"\0".join(parts)).digest()
 
 
 def _plain(value: np.ndarray | np.generic) -> Any:

@@ -14,7 +14,8 @@ from demur.io.images import data_uri
 from demur.outputs.layouts import ShownCase
 from demur.predictions import COVARIANCES, PER_TARGET
 from demur.service.logs import moment
-from demur.service.reviews.store import Row, Store
+from demur.service.reviews.database import Row
+from demur.service.reviews.store import Store
 
 LONGEST_CELL = 400
 
@@ -37,6 +38,17 @@ class Review(msgspec.Struct):
     note: str | None
     instance: Any | msgspec.UnsetType = msgspec.UNSET
     answer: Any | msgspec.UnsetType = msgspec.UNSET
+    history: list["Replaced"] | msgspec.UnsetType = msgspec.UNSET
+
+
+class Replaced(msgspec.Struct):
+    """A decision that a later one took the place of."""
+
+    status: str
+    reviewer: str
+    decided_at: str
+    value: Any
+    note: str | None
 
 
 def brief(row: Row) -> Review:
@@ -59,6 +71,12 @@ class Case:
     def review(self) -> Review:
         answer = None if self.is_blind else self.answer
         return msgspec.structs.replace(brief(self.row), instance=self.instance, answer=answer)
+
+    def history(self) -> list[Replaced]:
+        return [
+            Replaced(r.status, r.reviewer, moment(r.decided), json.loads(r.value or "null"), r.note)
+            for r in self._store.history(self.row.id)
+        ]
 
     @functools.cached_property
     def instance(self) -> Any:
@@ -129,6 +147,8 @@ def _why(case: Case) -> str:
     if reason == "novel":
         unlike = "This case is unlike those that the model learnt from"
         return unlike + f", above all in {cause}" * bool(cause) + ". Its answer may be far off."
+    if reason == "drift":
+        return "The model would have accepted this case, but lately too many like it were wrong."
     if reason is None:
         widened = f" Its range is wider for a rare or new value in {cause}." * bool(cause)
         return f"The model accepted this case. It was picked at random, as a check.{widened}"

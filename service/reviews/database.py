@@ -1,95 +1,133 @@
-"""Opens SQLite or PostgreSQL and brings its tables up to date. All that differs is here."""
+"""Opens SQLite or PostgreSQL, brings its tables up to date, and runs transactions on it."""
 
 import contextlib
-import functools
 import re
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import msgspec
 import sqlalchemy as sa
 from alembic import command, config, util
-from sqlalchemy.dialects import postgresql, sqlite
 
 from demur.errors import DemurError
 from demur.runtime.environment import require_extra
 from demur.service.errors import StoreUnavailable
+from demur.service.reviews.sqlite import Sqlite
 
-TIMEOUT_SECONDS = 5
-MIGRATION_LOCK = int.from_bytes(b"demur")
+Row = sa.Row[*tuple[Any, ...]]
+Query = sa.Select[*tuple[Any, ...]]
+# Bulk work takes this many rows at a time, so that no statement nears its time limit.
+CHUNK = 1_000
+SERVICE_SECONDS, COMMAND_SECONDS = 5, 600
 _URLS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
+
+
+class Backend(Protocol):
+    """All that differs between the two databases."""
+
+    engine: sa.Engine
+    has_replicas: bool
+
+    def reading(self) -> contextlib.AbstractContextManager[sa.Connection]: ...
+
+    def writing(self) -> contextlib.AbstractContextManager[sa.Connection]: ...
+
+    def lock_schema(self, connection: sa.Connection) -> None: ...
+
+    def encoding(self, connection: sa.Connection) -> str: ...
+
+    def insert(self, table: sa.Table) -> Any:
+        """A statement that has the `on_conflict` methods."""
+        ...
+
+    def elements(self, array: Any) -> Any:
+        """A JSON array's elements, as a table-valued function."""
+        ...
 
 
 class Database:
     def __init__(self, address: str, create: bool) -> None:
-        url = _url(address)
-        self.is_sqlite = url.get_backend_name() == "sqlite"
+        """Only the service may `create` it. A command may take longer, since no caller waits."""
+        url, seconds = _url(address), SERVICE_SECONDS if create else COMMAND_SECONDS
         self.name = str(url.database)
-        opener = functools.partial(_sqlite, create=create) if self.is_sqlite else _postgres
-        self._engine = opener(url, pool_pre_ping=not self.is_sqlite)
-        # Callers wait for these commits, so they make one round trip and no more.
-        self._at_once = opener(url, isolation_level="AUTOCOMMIT", skip_autocommit_rollback=True)
-        # SQLite has one writer, and its own waiting is by ever longer sleeps.
-        self._write_lock: Any = threading.Lock() if self.is_sqlite else contextlib.nullcontext()
+        if url.get_backend_name() == "sqlite":
+            self.backend: Backend = Sqlite(url, seconds, create)
+        else:
+            require_extra("postgres")
+            from demur.service.reviews.postgres import Postgres
+
+            self.backend = Postgres(url, seconds)
         try:
             self._migrate(create)
         except BaseException:
             self.close()
             raise
 
-    @contextlib.contextmanager
-    def reading(self) -> Iterator[sa.Connection]:
-        with self._failures(), self._engine.connect() as connection:
-            yield connection
+    def close(self) -> None:
+        self.backend.engine.dispose()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:
-        """A transaction. Start it with a write, which is when SQLite takes its lock."""
-        with self._failures(), self._write_lock, self._engine.begin() as connection:
+        """A transaction that starts with a write. After `StoreUnavailable` it never commits."""
+        with self._failures(), self.backend.writing() as connection:
             yield connection
 
-    def commit(self, statement: Any, values: dict[str, Any]) -> None:
-        """One statement that is safe to repeat, as it is if the connection has gone stale."""
-        with self._failures(), self._write_lock, self._at_once.connect() as connection:
-            try:
-                connection.execute(statement, values)
-            except sa.exc.DBAPIError as error:
-                if not error.connection_invalidated:
-                    raise
-                connection.rollback()
-                connection.execute(statement, values)
+    def all(self, query: Query) -> Sequence[Row]:
+        with self._failures(), self.backend.reading() as connection:
+            return connection.execute(query).all()
 
-    def insert_new(self, table: sa.Table) -> Any:
-        """Skips a row whose key is there already."""
-        return (sqlite if self.is_sqlite else postgresql).insert(table).on_conflict_do_nothing()
+    def stream(self, query: Query) -> Iterator[Row]:
+        with self._failures(), self.backend.reading() as connection:
+            yield from connection.execution_options(yield_per=100).execute(query)
 
-    def elements(self, array: Any) -> Any:
-        """A JSON array's elements, as a column."""
-        if self.is_sqlite:
-            return sa.func.json_each(array).table_valued(sa.column("value", sa.JSON)).c.value
-        rows = sa.func.json_array_elements(sa.cast(array, sa.JSON))
-        return rows.table_valued(sa.column("value", sa.JSON)).c.value
+    def bulk_insert(
+        self,
+        table: sa.Table,
+        kind: type[msgspec.Struct],
+        *shared: str,
+        on_conflict: Callable[[Any], Any] = lambda insert: insert,
+    ) -> Callable[..., None]:
+        """Gives a function of a connection, rows of that `kind`, and the `shared` columns' values.
 
-    def close(self) -> None:
-        self._engine.dispose()
-        self._at_once.dispose()
+        The rows go as a JSON array. One by one, each would wait for the event loop to hand over
+        the interpreter. A cell that is itself an array is stored as JSON.
+        """
+        array = self.backend.elements(sa.bindparam("rows", type_=sa.Text))
+        row = array.table_valued(sa.column("value", sa.JSON)).c.value
+        readers = {bool: "as_boolean", float: "as_float", str: "as_string", int: "as_string"}
+        cells: list[Any] = [sa.bindparam(name, type_=table.c[name].type) for name in shared]
+        for at, name in enumerate(kind.__struct_fields__):
+            form = table.c[name].type
+            cell = getattr(row[at], readers[form.python_type])()
+            cells.append(sa.cast(cell, form) if form.python_type is int else cell)
+        names, select = [*shared, *kind.__struct_fields__], sa.select(*cells).where(sa.true())
+        statement = on_conflict(self.backend.insert(table).from_select(names, select))
+
+        def insert(connection: sa.Connection, rows: Sequence[Any], **values: Any) -> None:
+            for at in range(0, len(rows), CHUNK):
+                text = msgspec.json.encode(rows[at : at + CHUNK]).decode()
+                connection.execute(statement, values | {"rows": text})
+
+        return insert
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, OSError) as error:
             # Later lines can quote a row.
             why = str(getattr(error, "orig", error)).partition("\n")[0]
             raise StoreUnavailable(f"the review database {self.name} failed: {why}") from None
 
     def _migrate(self, create: bool) -> None:
         with self.writing() as connection:
-            if self.is_sqlite:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
-            else:
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(MIGRATION_LOCK)))
+            self.backend.lock_schema(connection)
+            if (encoding := self.backend.encoding(connection)).replace("-", "") != "UTF8":
+                raise DemurError(
+                    f"the review database {self.name} has the encoding {encoding}, and must be "
+                    "UTF-8 to hold any caller's text; create it with the encoding UTF8"
+                )
             if not (create or sa.inspect(connection).has_table("demur_schema")):
                 raise DemurError(f"{self.name} is not a review database")
             settings = config.Config(attributes={"connection": connection})
@@ -106,7 +144,7 @@ def _url(address: str) -> sa.URL:
     if re.search(r"(^|\s)(host|dbname|user|password)=", address):
         raise DemurError(f"the review database is not given as keywords; {_URLS}")
     if "://" not in address and not address.startswith(("sqlite:", "postgres:", "postgresql:")):
-        return sa.URL.create("sqlite", database=address)
+        return _file(address)
     try:
         url = sa.make_url(address)
     except (sa.exc.ArgumentError, ValueError):
@@ -117,38 +155,10 @@ def _url(address: str) -> sa.URL:
         return url.set(drivername="postgresql+psycopg")
     if url.get_backend_name() != "sqlite":
         raise DemurError(f"reviews are kept in SQLite or PostgreSQL; {_URLS}")
-    return sa.URL.create("sqlite", database=url.database)
+    return _file(url.database)
 
 
-def _sqlite(url: sa.URL, create: bool, **options: Any) -> sa.Engine:
-    if url.database in (None, "", ":memory:"):
+def _file(path: str | None) -> sa.URL:
+    if path in (None, "", ":memory:"):
         raise DemurError(f"reviews in memory would be lost; {_URLS}")
-    path = Path(str(url.database))
-    if not path.is_file():
-        if not create or path.exists() or not path.parent.is_dir():
-            raise DemurError(f"there is no {'folder for the ' * create}database file {path}")
-        # It will hold requests' data.
-        path.touch(0o600)
-    engine = sa.create_engine(
-        url, hide_parameters=True, connect_args={"timeout": TIMEOUT_SECONDS}, **options
-    )
-
-    @sa.event.listens_for(engine, "connect")
-    def configure(connection: Any, record: object) -> None:
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=FAST"):
-            connection.execute(f"PRAGMA {pragma}")
-
-    return engine
-
-
-def _postgres(url: sa.URL, **options: Any) -> sa.Engine:
-    require_extra("postgres")
-    # Without these, a host that vanishes would hold a thread for a quarter of an hour.
-    limits = {
-        "connect_timeout": TIMEOUT_SECONDS,
-        "tcp_user_timeout": 2_000 * TIMEOUT_SECONDS,
-        "keepalives_idle": TIMEOUT_SECONDS,
-        "keepalives_interval": 1,
-    }
-    defaults = {name: value for name, value in limits.items() if name not in url.query}
-    return sa.create_engine(url, hide_parameters=True, connect_args=defaults, **options)
+    return sa.URL.create("sqlite", database=path)

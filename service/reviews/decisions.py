@@ -1,20 +1,21 @@
-"""Checks a decision or a real value against its case, and closes the case."""
+"""Checks a decision against its case, and closes the case."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
 from demur.arrays import Floats
-from demur.errors import DemurError, errors_at, quoted
+from demur.errors import DemurError, quoted
 from demur.inputs.encoding import LARGEST_VALUE
+from demur.manifest import Manifest
 from demur.policy import Decider
 from demur.service.errors import Conflict
+from demur.service.outcomes.recording import add_outcomes, outcomes_of
 from demur.service.reviews.audits import Score
-from demur.service.reviews.capture import key_text
+from demur.service.reviews.capture import audit_key
 from demur.service.reviews.cases import Case
-from demur.service.reviews.store import Outcome, Store
+from demur.service.reviews.store import Resolution, Store
 
 Decision = Literal["accept", "correct", "reject"]
 LONGEST_NAME, LONGEST_NOTE = 100, 2_000
@@ -34,56 +35,66 @@ def decide(
     case, reviewer = Case(store, store.get(identifier)), reviewer_name(reviewer)
     if note is not None and not (len(note) <= LONGEST_NOTE and _is_storable(note)):
         raise DemurError(f"a note is plain text of at most {LONGEST_NOTE:,} characters")
-    outcome = _outcome(case, reviewer, decision, value, note or None)
-    store.decide([(case.row, outcome)])
-    row = store.get(identifier)
+    resolution, model = _resolution(case, reviewer, decision, value, note or None), case.row.model
+    estimates = []
+    if case.row.audit and resolution.label is not None:
+        truth = np.array(msgspec.json.decode(resolution.label), float).reshape(
+            -1, len(case.targets)
+        )
+        for row in store.outcomes.with_keys(model, [case.row.key or audit_key(identifier)]):
+            if row.audit and row.version == case.row.version and row.label is None:
+                estimates.append((row, truth))
+    new = outcomes_of(store, model, estimates, real=False)
+    # Nothing is read after the commit, so no failure can be reported for a stored decision.
+    with store.deciding(1) as transaction:
+        if store.resolve(transaction, [(case.row, resolution)], "free"):
+            add_outcomes(store, transaction, model, new)
+        row = store.get(identifier, transaction)
     if row.decided is None:
         raise Conflict(f"{quoted(row.reviewer)} holds this case; claim another")
-    if (row.status, row.reviewer, row.value) != (outcome.status, reviewer, outcome.value):
+    if (row.status, row.reviewer, row.value) != (resolution.status, reviewer, resolution.value):
         raise Conflict(f"this case was already {row.status} by {quoted(row.reviewer)}")
     return Case(store, row)
 
 
-def label(store: Store, model: str, labels: Sequence[tuple[Any, Any]]) -> int:
-    """Closes the open cases that have these keys, or none of them if a value is at fault."""
-    if model not in {row.name for row in store.versions()}:
-        return 0
-    values: dict[str, Any] = {}
-    for key, value in labels:
-        if values.setdefault(key_text(key) or "", value) != value:
-            raise DemurError(f"key {quoted(key)} is given two different values")
-    outcomes = []
-    for row in store.open_with_keys(model, list(values)):
-        with errors_at(f"key {quoted(row.key)}"):
-            outcome = _outcome(Case(store, row), "pipeline", "correct", values[row.key], None)
-        outcomes.append((row, outcome))
-    return store.decide(outcomes, overrule=True)
+def read_label(manifest: Manifest, value: Any, complete: bool) -> Floats:
+    truth = manifest.layout.read_label(value, [t.column for t in manifest.targets], complete)
+    if not (sizes := np.abs(truth[~np.isnan(truth)])).size:
+        raise DemurError("it needs a value")
+    if sizes.max() > LARGEST_VALUE:
+        raise DemurError("the value is too large a number")
+    return truth
 
 
-def _outcome(
+def correction(case: Case, reviewer: str, truth: Floats, note: str | None = None) -> Resolution:
+    # What a reviewer saw and left alone stands in the answer, but is no label.
+    merged = (
+        truth if case.row.audit else np.where(np.isnan(truth), case.numbers("prediction"), truth)
+    )
+    score = msgspec.json.encode(_score(case, truth)).decode() if case.row.audit else None
+    return Resolution("corrected", reviewer, note, case.as_json(truth), case.as_json(merged), score)
+
+
+def _resolution(
     case: Case, reviewer: str, decision: Decision, value: Any, note: str | None
-) -> Outcome:
+) -> Resolution:
     if decision != "correct" and value is not None:
         raise DemurError(
             f"a value was given with {decision}; correct the case, or leave the value out"
         )
     if decision == "reject":
-        return Outcome("rejected", reviewer, note)
-    predicted = case.numbers("prediction")
+        return Resolution("rejected", reviewer, note)
     if decision == "accept":
         if case.row.audit or case.is_invalid:
             why = "an audit needs a real value" if case.row.audit else "it has no prediction"
             raise DemurError(f"this case cannot be accepted: {why}; correct or reject it")
-        return Outcome("accepted", reviewer, note, value=case.as_json(predicted))
-    truth = case.layout.read_label(value, case.target_columns, case.row.audit or case.is_invalid)
-    if (np.abs(truth) > LARGEST_VALUE).any():
-        raise DemurError("the value is too large a number")
-    if np.isnan(truth).all():
+        return Resolution(
+            "accepted", reviewer, note, value=case.as_json(case.numbers("prediction"))
+        )
+    if value is None:
         raise DemurError("a correction needs a value")
-    # What a reviewer saw and left alone stands in the answer, but is no label.
-    merged = truth if case.row.audit else np.where(np.isnan(truth), predicted, truth)
-    score = msgspec.json.encode(_score(case, truth)).decode() if case.row.audit else None
-    return Outcome("corrected", reviewer, note, case.as_json(truth), case.as_json(merged), score)
+    truth = read_label(case.manifest, value, case.row.audit or case.is_invalid)
+    return correction(case, reviewer, truth, note)
 
 
 def _score(case: Case, truth: Floats) -> Score:

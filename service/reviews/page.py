@@ -15,7 +15,8 @@ from demur.service.errors import HttpError, status_of
 from demur.service.limits import read_body
 from demur.service.reviews import decisions
 from demur.service.reviews.cases import Case, page_values
-from demur.service.reviews.writer import UNAVAILABLE, ReviewWriter
+from demur.service.reviews.health import UNAVAILABLE
+from demur.service.reviews.writer import ReviewWriter
 from demur.service.state import Service
 from demur.text import pages
 

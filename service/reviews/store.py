@@ -1,8 +1,9 @@
 """Every query of the review queue, written once for both databases. Threads may share it."""
 
+import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 import sqlalchemy as sa
@@ -11,17 +12,17 @@ from demur.errors import quoted
 from demur.manifest import Manifest
 from demur.service.errors import NotFound
 from demur.service.jobs import NewCase
-from demur.service.reviews.database import Database
-from demur.service.reviews.schema import cases, feed, images, is_audit, is_open, models
+from demur.service.outcomes.store import OutcomeStore
+from demur.service.reviews.database import CHUNK, Database, Row
+from demur.service.reviews.schema import cases, feed, history, images, is_audit, is_open, models
 
-Row = sa.Row[*tuple[Any, ...]]
-# Bulk work commits this many cases at a time, so that new ones can be stored in between.
-CHUNK = 1_000
 LATEST_AUDITS = 5_000
+PIPELINE = "pipeline"
+"""The reviewer of a case that has a real value."""
 BRIEF = [column for column in cases.c if column.name not in ("instance", "answer", "label")]
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class Resolution(msgspec.Struct, frozen=True):
     """How a case ends. The last three are JSON."""
 
     status: str
@@ -32,21 +33,27 @@ class Outcome(msgspec.Struct, frozen=True):
     score: str | None = None
 
 
+class Transaction(NamedTuple):
+    """One that holds the feed's lock."""
+
+    connection: sa.Connection
+    time: float
+    first_position: int
+
+
 class Store:
     def __init__(self, address: str, create: bool = True) -> None:
         self.database = Database(address, create)
+        self.outcomes, self._all = OutcomeStore(self.database), self.database.all
         self._manifests: dict[tuple[str, str], Manifest] = {}
         self._in_use: dict[str, str] = {}
-        # One statement for any number of cases. Row by row, each would wait for the event
-        # loop to hand over the interpreter.
-        names = NewCase.__struct_fields__
-        row = self.database.elements(sa.bindparam("rows", type_=sa.Text))
-        readers = {"created": "as_float", "deferred": "as_boolean", "audit": "as_boolean"}
-        fields = [
-            getattr(row[at], readers.get(name, "as_string"))() for at, name in enumerate(names)
-        ]
-        select = sa.select(*fields).where(sa.true())
-        self._insert = self.database.insert_new(cases).from_select(names, select)
+
+        def keep_latest_answer(insert: Any) -> Any:
+            """A retry may have been answered under another adjustment, or with other limits."""
+            answer = {"answer": insert.excluded.answer}
+            return insert.on_conflict_do_update(index_elements=["id"], set_=answer, where=is_open)
+
+        self._insert = self.database.bulk_insert(cases, NewCase, on_conflict=keep_latest_answer)
 
     def close(self) -> None:
         self.database.close()
@@ -56,7 +63,7 @@ class Store:
         if self._in_use.get(name) != version:
             row, now = {"name": name, "version": version}, {"used": time.time()}
             with self.database.writing() as connection:
-                insert = self.database.insert_new(models)
+                insert = self.database.backend.insert(models).on_conflict_do_nothing()
                 connection.execute(insert, row | now | {"manifest": manifest.model_dump_json()})
                 connection.execute(sa.update(models).filter_by(**row).values(now))
             self._in_use[name] = version
@@ -71,22 +78,20 @@ class Store:
         """The one that came into use last is first, also after a rollback."""
         return self._all(sa.select(models.c.name, models.c.version).order_by(models.c.used.desc()))
 
-    def add(self, new: Sequence[NewCase], files: Mapping[str, bytes]) -> None:
-        values = {"rows": msgspec.json.encode(new).decode()}
-        if not files:
-            self.database.commit(self._insert, values)
-            return
-        with self.database.writing() as connection:
-            connection.execute(self._insert, values)
-            rows = [{"id": name, "content": content} for name, content in files.items()]
-            connection.execute(self.database.insert_new(images), rows)
+    def add(
+        self, connection: sa.Connection, new: Sequence[NewCase], files: Mapping[str, bytes]
+    ) -> None:
+        self._insert(connection, list({case.id: case for case in new}.values()))
+        if rows := [{"id": name, "content": content} for name, content in files.items()]:
+            connection.execute(self.database.backend.insert(images).on_conflict_do_nothing(), rows)
 
     def prove_writable(self) -> None:
-        with self.database.writing() as connection:
-            connection.execute(sa.update(feed).values(position=feed.c.position + 1))
+        with self.deciding(1):
+            pass
 
-    def get(self, identifier: str) -> Row:
-        found = self._all(sa.select(cases).filter_by(id=identifier)) if identifier.isalnum() else []
+    def get(self, identifier: str, transaction: Transaction | None = None) -> Row:
+        run = self._all if transaction is None else transaction.connection.execute
+        found = list(run(sa.select(cases).filter_by(id=identifier))) if identifier.isalnum() else []
         if not found:
             raise NotFound(f"no review {quoted(identifier)}; it may have passed its retention")
         return found[0]
@@ -121,55 +126,77 @@ class Store:
                     return claimed[0]
         return None
 
-    def decide(self, outcomes: Sequence[tuple[Row, Outcome]], overrule: bool = False) -> int:
-        """Closes those that are open and, unless it may `overrule`, that no one else holds."""
-        if not outcomes:
-            return 0
-        names = [*Outcome.__struct_fields__, "position"]
-        close = sa.update(cases).where(cases.c.id == sa.bindparam("case"), is_open)
+    @contextlib.contextmanager
+    def deciding(self, count: int) -> Iterator[Transaction]:
+        """For up to `count` decisions, and for any outcomes."""
         with self.database.writing() as connection:
-            advance = sa.update(feed).values(position=feed.c.position + len(outcomes))
+            advance = sa.update(feed).values(position=feed.c.position + count)
             last = connection.execute(advance.returning(feed.c.position)).scalar_one()
-            now = time.time()
-            if not overrule:
-                held = cases.c.reviewer == sa.bindparam("new_reviewer")
-                close = close.where(sa.or_(held, sa.func.coalesce(cases.c.lease_until, 0) < now))
-            close = close.values({name: sa.bindparam(f"new_{name}") for name in names})
-            rows = [
-                {f"new_{name}": value for name, value in msgspec.structs.asdict(outcome).items()}
-                # No pipeline waits for an audit of an accepted case.
-                | {"case": case.id, "new_position": position if case.deferred else None}
-                for position, (case, outcome) in enumerate(outcomes, last - len(outcomes) + 1)
-            ]
-            return connection.execute(close.values(decided=now, lease_until=None), rows).rowcount
+            yield Transaction(connection, time.time(), last - count + 1)
+
+    def resolve(
+        self,
+        transaction: Transaction,
+        resolved: Sequence[tuple[Row, Resolution]],
+        which: Literal["free", "open", "any"],
+    ) -> int:
+        """A `free` case is open, and no one else holds it. Replaced decisions go to `history`."""
+        if not resolved:
+            return 0
+        connection, now, first = transaction
+        close = sa.update(cases).where(cases.c.id == sa.bindparam("case"))
+        if which == "open":
+            close = close.where(is_open)
+        elif which == "any":
+            earlier = sa.select(*(cases.c[column.name] for column in history.c))
+            earlier = earlier.where(cases.c.id.in_([case.id for case, _ in resolved]), ~is_open)
+            connection.execute(sa.insert(history).from_select(history.c.keys(), earlier))
+        else:
+            held = cases.c.reviewer == sa.bindparam("new_reviewer")
+            free = sa.or_(held, sa.func.coalesce(cases.c.lease_until, 0) < now)
+            close = close.where(is_open, free)
+        names = [*Resolution.__struct_fields__, "position"]
+        close = close.values({name: sa.bindparam(f"new_{name}") for name in names})
+        rows = [
+            {f"new_{name}": value for name, value in msgspec.structs.asdict(resolution).items()}
+            # No pipeline waits for an audit of an accepted case.
+            | {"case": case.id, "new_position": position if case.deferred else None}
+            for position, (case, resolution) in enumerate(resolved, first)
+        ]
+        return connection.execute(close.values(decided=now, lease_until=None), rows).rowcount
+
+    def history(self, identifier: str) -> Sequence[Row]:
+        return self._all(sa.select(history).filter_by(id=identifier).order_by(history.c.decided))
 
     def decisions(self, after: int, limit: int, model: str | None) -> Sequence[Row]:
         query = sa.select(*BRIEF).where(cases.c.position > after).order_by(cases.c.position)
         return self._all((query if model is None else query.filter_by(model=model)).limit(limit))
 
-    def open_with_keys(self, model: str, keys: Sequence[str]) -> Sequence[Row]:
+    def with_keys(self, model: str, keys: Sequence[str]) -> list[Row]:
+        """`labelled` is when its `label` came, if that is a real value."""
+        is_real = sa.and_(cases.c.reviewer == PIPELINE, cases.c.label.is_not(None))
+        query = sa.select(cases, sa.case((is_real, cases.c.decided)).label("labelled"))
         # The model is checked here, so that the database goes by the keys' index.
-        found = self._all(sa.select(cases).where(cases.c.key.in_(keys)))
-        return [case for case in found if case.model == model and case.decided is None]
+        return [row for row in self._all(query.where(cases.c.key.in_(keys))) if row.model == model]
 
-    def cancel(
-        self, outcome: Outcome, model: str | None, version: str | None, before: float
-    ) -> int:
+    def cancel(self, model: str | None, version: str | None, before: float) -> int:
         chosen = {n: v for n, v in {"model": model, "version": version}.items() if v is not None}
         query = sa.select(cases.c.id, cases.c.deferred).filter_by(**chosen)
-        cancelled = 0
+        cancelled, resolution = 0, Resolution("cancelled", "operator")
         while found := self._all(query.where(is_open, cases.c.created < before).limit(CHUNK)):
-            cancelled += self.decide([(case, outcome) for case in found], overrule=True)
+            with self.deciding(len(found)) as transaction:
+                resolved = [(case, resolution) for case in found]
+                cancelled += self.resolve(transaction, resolved, "open")
         return cancelled
 
     def purge(self, before: float) -> int:
-        """Removes some of the cases that were closed before then."""
+        """Removes some of the cases that were closed before then, and of the predictions."""
         query = sa.select(cases.c.id).where(cases.c.decided < before).limit(CHUNK)
         if old := [row.id for row in self._all(query)]:
             with self.database.writing() as connection:
-                for table in (images, cases):
+                for table in (images, history, cases):
                     connection.execute(sa.delete(table).where(table.c.id.in_(old)))
-        return len(old)
+        return len(old) + self.outcomes.purge(before)
 
     def backlog(self) -> Sequence[Row]:
         """Each queue's model, whether it is of deferred cases, its length and its oldest time."""
@@ -187,14 +214,10 @@ class Store:
         query = query if closed is None else query.where(~is_open if closed else is_open)
         return self._all(query.order_by(cases.c.created.desc()).limit(LATEST_AUDITS))
 
-    def for_export(self, model: str, audits: bool) -> Iterator[Row]:
+    def for_export(self, model: str, audits: bool, between: tuple[float, float]) -> Iterator[Row]:
         """Every audit, or every deferred case that was corrected, with its image."""
         query = sa.select(cases, images.c.content).outerjoin(images, images.c.id == cases.c.id)
         chosen = is_audit if audits else sa.and_(cases.c.deferred, cases.c.label.is_not(None))
+        query = query.where(cases.c.created >= between[0], cases.c.created < between[1])
         query = query.where(cases.c.model == model, chosen).order_by(cases.c.created, cases.c.id)
-        with self.database.reading() as connection:
-            yield from connection.execution_options(yield_per=100).execute(query)
-
-    def _all(self, query: sa.Select[*tuple[Any, ...]]) -> Sequence[Row]:
-        with self.database.reading() as connection:
-            return connection.execute(query).all()
+        return self.database.stream(query)

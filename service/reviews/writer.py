@@ -1,37 +1,30 @@
-"""The event loop's side of the queue: commits in groups, on threads, and replies afterwards."""
+"""The event loop's side of the store: runs its work on threads, and replies afterwards."""
 
 import asyncio
 import contextlib
-import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from demur.errors import DemurError
 from demur.io.tables.cells import DAY
 from demur.model import Model
-from demur.service.errors import Overloaded, StoreUnavailable
-from demur.service.jobs import Job, error_reply
-from demur.service.logs import log, with_fields
+from demur.service.errors import StoreUnavailable
+from demur.service.jobs import Job
+from demur.service.outcomes.watch import Watch
 from demur.service.reviews.audits import Summary, measure
+from demur.service.reviews.commits import DeferralCommits, KeptCommits, Reply
+from demur.service.reviews.health import Health
 from demur.service.reviews.store import Store
 from demur.service.settings import Settings
 
 Result = TypeVar("Result")
-TIMEOUT_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS = 10, 2, 600
+QUEUE_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS = 10, 2, 600
 # Counting a large queue takes time, so it gets at most this share of it.
 COUNTING_SHARE, QUICK_SECONDS = 0.05, 0.1
-UNAVAILABLE = "the review store is unavailable; retry shortly"
-
-
-class Pending(NamedTuple):
-    model: Model
-    jobs: list[Job]
-    reply: Callable[[list[Job]], None]
-    size: int
 
 
 class ReviewWriter:
@@ -40,43 +33,48 @@ class ReviewWriter:
             raise DemurError(
                 "--retention-days must be above --audit-due-days, or overdue audits would not count"
             )
-        self.settings, self.store = settings, Store(settings.reviews or "")
-        self.is_up, self.stored, self.lost_audits = True, 0, 0
-        self._commit_thread = ThreadPoolExecutor(1, thread_name_prefix="demur-commit")
+        self.settings, self.store, self.health = settings, Store(settings.reviews or ""), Health()
+        self.watch = Watch(self.store, self.health, settings.on_drift == "adapt")
+        most_bytes = settings.max_queue_mb * 2**20
+        self.kept = KeptCommits(self.store, self.health, most_bytes)
+        self._deferrals = DeferralCommits(self.store, self.health, most_bytes, self.kept)
         self._helpers = ThreadPoolExecutor(4, thread_name_prefix="demur-reviews")
-        self._waiting: list[Pending] = []
-        self._committing: list[Pending] | None = None
-        self._bytes, self._stalled = 0, False
         self._counting: asyncio.Future[Summary | None] | None = None
         self._counted: Summary | None = None
         self._count_again = 0.0
 
     def close(self) -> None:
-        for threads in (self._commit_thread, self._helpers):
-            threads.shutdown(wait=False, cancel_futures=True)
-        self.store.close()
+        self._helpers.shutdown(wait=False, cancel_futures=True)
+        for part in (self.watch, self._deferrals, self.kept, self.store):
+            part.close()
 
-    def submit(self, model: Model, jobs: list[Job], reply: Callable[[list[Job]], None]) -> None:
-        """Calls `reply` once the jobs' cases are committed, or once they have a 503 instead."""
-        size = sum(len(job.body) + len(job.reply.body if job.reply else b"") for job in jobs)
-        waiting = Pending(model, jobs, reply, size)
-        if self._stalled:
-            self._fail([waiting], StoreUnavailable(UNAVAILABLE))
-        elif self._bytes > self.settings.max_queue_mb * 2**20:
-            self._fail([waiting], Overloaded("the review store is behind; retry shortly"))
-        else:
-            self._bytes += size
-            self._waiting.append(waiting)
-            self._commit()
+    def submit(self, model: Model, jobs: list[Job], reply: Reply) -> list[Job]:
+        """Returns the jobs that can be answered now. It calls `reply` for the rest, later."""
+        ready: list[Job] = []
+        others: list[Job] = []
+        deferring = []
+        for job in jobs:
+            if job.request is not None and job.request.review_ids and job.cases:
+                deferring.append(job)
+            else:
+                (others if job.kept or job.cases else ready).append(job)
+        if deferring:
+            self._deferrals.submit(model, deferring, reply)
+        return ready + self.kept.submit(model, others, reply) if others else ready
 
     async def call(self, work: Callable[..., Result], *arguments: Any) -> Result:
-        """Runs a function that uses the store. Why the store failed is only for the log."""
-        running = asyncio.get_running_loop().run_in_executor(self._helpers, work, *arguments)
+        """Runs a function that uses the store, which then holds what this replica has answered."""
+        if self.health.is_up:
+            await self.kept.flushed()
+        running = self._helpers.submit(work, *arguments)
         try:
-            return await asyncio.wait_for(running, TIMEOUT_SECONDS)
-        except (StoreUnavailable, TimeoutError) as error:
-            self._set_health(error)
-            raise StoreUnavailable(UNAVAILABLE) from None
+            await asyncio.wait([result := asyncio.wrap_future(running)], timeout=QUEUE_SECONDS)
+            # Once it has begun it may commit, so only the store's own limits can end it.
+            if running.cancel():
+                raise StoreUnavailable("the review database is too slow")
+            return await result
+        except StoreUnavailable as error:
+            raise self.health.failed(error) from None
 
     async def summary(self) -> Summary | None:
         """The backlog and what the audits show, or None if the store does not say in time."""
@@ -87,13 +85,16 @@ class ReviewWriter:
         return self._counting.result() if self._counting.done() else self._counted
 
     async def metrics(self) -> list[Metric]:
-        summary = await self.summary()
+        summary, kept = await self.summary(), self.kept
+        counts = {
+            "review_cases": ("Cases that this replica stored.", self._deferrals.cases + kept.cases),
+            "audits_lost": ("Not stored, in an outage.", kept.lost_audits),
+            "keyed_predictions_lost": ("Not stored, in a long outage.", kept.lost_predictions),
+        }
         return [
-            GaugeMetricFamily("demur_review_store_up", "0 while it fails.", self.is_up),
-            CounterMetricFamily(
-                "demur_review_cases", "Cases that this replica stored.", self.stored
-            ),
-            CounterMetricFamily("demur_audits_lost", "Not stored, in an outage.", self.lost_audits),
+            GaugeMetricFamily("demur_review_store_up", "0 while it fails.", self.health.is_up),
+            *(CounterMetricFamily(f"demur_{name}", *count) for name, count in counts.items()),
+            *self.watch.metrics(),
             *(summary.metrics() if summary else ()),
         ]
 
@@ -110,67 +111,13 @@ class ReviewWriter:
         days = settings.retention_days * DAY, settings.audit_due_days * DAY
         try:
             self._counted = await self.call(measure, self.store, *days)
+            self._counted.outcomes = list(map(self.watch.as_served, self._counted.outcomes))
             took = time.monotonic() - started
             self._count_again = started + took / COUNTING_SHARE * (took > QUICK_SECONDS)
             # A store that can be read may still be full, so only a write shows that it is back.
-            if not (self.is_up or self._stalled):
+            if not self.health.is_up:
                 await self.call(self.store.prove_writable)
-                self._set_health(None)
+                self.health.worked()
         except StoreUnavailable:
             self._counted = None
         return self._counted
-
-    def _commit(self) -> None:
-        if self._committing is None and self._waiting:
-            self._committing, self._waiting = self._waiting, []
-            loop = asyncio.get_running_loop()
-            work = loop.run_in_executor(self._commit_thread, self._write, list(self._committing))
-            timer = loop.call_later(TIMEOUT_SECONDS, self._timed_out)
-            work.add_done_callback(functools.partial(self._committed, timer))
-
-    def _write(self, group: list[Pending]) -> int:
-        for model in {waiting.model for waiting in group}:
-            self.store.register(model.name, model.version, model.manifest)
-        jobs = [job for waiting in group for job in waiting.jobs]
-        new = [case for job in jobs for case in job.cases or ()]
-        images = {name: file for job in jobs for name, file in (job.images or {}).items()}
-        self.store.add(new, images)
-        return len(new)
-
-    def _committed(self, timer: asyncio.TimerHandle, work: asyncio.Future[int]) -> None:
-        timer.cancel()
-        group, self._committing, self._stalled = self._committing or [], None, False
-        self._bytes -= sum(waiting.size for waiting in group)
-        self._commit()
-        self._set_health(error := work.exception())
-        if error is not None:
-            self._fail(group, StoreUnavailable(UNAVAILABLE))
-            return
-        self.stored += work.result()
-        for waiting in group:
-            waiting.reply(waiting.jobs)
-
-    def _timed_out(self) -> None:
-        """The write may yet commit. A retry under the same Idempotency-Key then adds nothing."""
-        group = [*(self._committing or []), *self._waiting]
-        self._committing, self._waiting, self._bytes, self._stalled = [], [], 0, True
-        self._set_health(TimeoutError())
-        self._fail(group, StoreUnavailable(UNAVAILABLE))
-
-    def _fail(self, group: list[Pending], error: DemurError) -> None:
-        """No caller was promised an audit, so a request with nothing deferred is answered."""
-        for waiting in group:
-            for job in waiting.jobs:
-                if any(case.deferred for case in job.cases or ()):
-                    job.reply = error_reply(error)
-                else:
-                    self.lost_audits += len(job.cases or ())
-            waiting.reply(waiting.jobs)
-
-    def _set_health(self, error: BaseException | None) -> None:
-        if error is None and not self.is_up:
-            log.info("The review store is back")
-        elif error is not None and self.is_up:
-            why = str(error) if isinstance(error, StoreUnavailable) else type(error).__name__
-            log.error("The review store is unavailable", extra=with_fields(why=why))
-        self.is_up = error is None

@@ -14,8 +14,8 @@ from demur.options import PerTarget
 from demur.outputs.layouts import Layout, per_target
 from demur.outputs.postprocess import Estimate
 
-REASONS = (None, "uncertain", "novel", "invalid")
-ACCEPTED, UNCERTAIN, NOVEL, INVALID = range(4)
+REASONS = (None, "uncertain", "novel", "invalid", "drift")
+ACCEPTED, UNCERTAIN, NOVEL, INVALID, DRIFT = range(5)
 
 Limits = Mapping[str, Sequence[float | None]]
 """For any of `aleatoric`, `epistemic` and `uncertainty`: the largest accepted, per target."""
@@ -69,11 +69,13 @@ class Decider:
         """A code from REASONS for each row, and which targets were too uncertain."""
         if self._policy.threshold is None:
             over = exceeded(estimate, self._policy.limits, estimate.prediction.shape[-1])
-        elif estimate.new_group is None or self._policy.new_group_threshold is None:
-            over = self.scores(estimate) > self._policy.threshold
         else:
-            thresholds = self._policy.new_group_threshold, self._policy.threshold
-            over = self.scores(estimate) > np.where(estimate.new_group[:, None], *thresholds)
+            scores, threshold = self.scores(estimate), self._policy.threshold
+            if estimate.new_group is None or (other := self._policy.new_group_threshold) is None:
+                over = scores > threshold
+            else:
+                over = scores > np.where(estimate.new_group[:, None], other, threshold)
+            estimate.scores = None if self._policy.tolerance is None else scores
         codes = np.logical_or.reduce(over, axis=1).view(np.uint8)
         codes[estimate.novelty > self._policy.max_novelty] = NOVEL
         return codes, over

@@ -22,7 +22,10 @@ COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")
 NUMBERS = (*PER_TARGET, "novelty", *COVARIANCES)
 QUERIED = ("quantiles", "probability_above")
 """The fields that an answer has only when a `Query` asks for them."""
-_ARRAYS, _BY_ROW = (*NUMBERS, "mean", *QUERIED, "codes"), ("causes", "details", "review_ids")
+_ARRAYS, _BY_ROW = (
+    (*NUMBERS, "mean", *QUERIED, "codes", "scores"),
+    ("causes", "details", "review_ids"),
+)
 _OPTIONAL = (*COVARIANCES, *QUERIED)
 _REASONS = np.array(REASONS, object)
 
@@ -55,12 +58,13 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
-    """`certified` is there for a certified model, and false whenever the request set limits."""
+    """`certified` is there for a certified model. Limits in the request or drift make it false."""
 
     model: str
     version: str
     predictions: list[Answer]
     certified: bool | None = None
+    adjustment: str | None = None
 
 
 @dataclass
@@ -98,6 +102,10 @@ class Predictions:
     """Of a part: where each of its rows is in the whole."""
     version: str | None = None
     """Of the model that answered. None if a service gave no answer."""
+    adjustment: str | None = None
+    """Names the adjustment from outcomes that a service applied, if any."""
+    scores: Floats | None = None
+    """[rows, scores]: what a tolerance policy's threshold applies to. A service leaves it out."""
 
     def __len__(self) -> int:
         return len(self.codes)

@@ -150,7 +150,8 @@ def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]
     query = client.query(**asked)
     empty = client.predict([], **asked, **options.maxima)
     with model.input.open(data, options, model.bytes_per_instance) as source:
-        table, column = source.table, _key_column(source.table, options.key)
+        table, is_named = source.table, options.key or not model.input.has_key_column()
+        column = _key_column(table, options.key) if is_named else None
 
         def outgoing(batch: Batch) -> Outgoing:
             rows = source.outgoing(batch)
@@ -168,7 +169,7 @@ def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]
                 return ready, checked_parameters(served, **options.maxima), query
 
             try:
-                return batch, client.send(prepare, run and f"{run} {batch.numbers[:1]}")
+                return batch, client.send(prepare, run, str(batch.numbers[:1]))
             except Unreachable as error:
                 return batch, client.unanswered(error, len(batch.frame), query)
 

@@ -13,7 +13,7 @@ from demur.arrays import Flags, Floats
 from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import CategoryColumn, Column, DateColumn, Problem, match_names
 from demur.inputs.encoding import LARGEST_VALUE
-from demur.io.coco import SOURCE
+from demur.io.coco import EXPORTED, SOURCE
 from demur.io.tables.body import ends_with_totals
 from demur.io.tables.cells import fold
 from demur.io.tables.frames import FrameReader
@@ -55,9 +55,8 @@ class LoadedTable:
         for name in self.marks:
             sources = self.batch.frame[name].cast(pl.String).str.strip_chars().str.to_lowercase()
             self.fit_only = (sources == "review").fill_null(False).to_numpy()
-        self.marks += [
-            name for name in self.table.names if self.marks and fold(name) == "review_id"
-        ]
+        exported = ("review_id", *EXPORTED) if self.marks else ()
+        self.marks += [name for name in self.table.names if fold(name) in exported]
 
     @functools.cached_property
     def folder(self) -> Path:

@@ -196,13 +196,31 @@ def reviews() -> None:
 @click.option("--out", required=True, metavar="FILE", help="A table, or .json for joints.")
 @model_name
 @click.option("--audits", is_flag=True, help="Write the audits, for `calibrate` and `evaluate`.")
-def export(database: str, out: str, model: str | None, audits: bool) -> None:
+@click.option("--outcomes", is_flag=True, help="Write every real value with its key and answer.")
+@click.option("--since", metavar="DATE", help="Only what was predicted then or later, in UTC.")
+@click.option("--until", metavar="DATE", help="Only what was predicted before then.")
+def export(
+    database: str,
+    out: str,
+    model: str | None,
+    audits: bool,
+    outcomes: bool,
+    since: str | None,
+    until: str | None,
+) -> None:
     """Write the corrected cases, for `train --corrections`."""
-    from demur.service.reviews.export import export as write
+    from demur.service.reviews import export as exports
     from demur.service.reviews.store import Store
 
+    if audits and outcomes:
+        raise DemurError("choose either --audits or --outcomes")
+    between = exports.period(since, until)
     with contextlib.closing(Store(database, create=False)) as store:
-        counts = write(store, out, model, audits)
+        if outcomes:
+            written = exports.export_outcomes(store, out, model, between)
+            click.echo(f"Wrote {written:,} outcomes to {out}.")
+            return
+        counts = exports.export(store, out, model, audits, between)
     click.echo(f"Wrote {counts.rows:,} {'audits' if audits else 'corrected cases'} to {out}.")
     if counts.unreadable:
         click.echo(f"Left out {counts.unreadable:,} whose inputs the model cannot read.", err=True)
@@ -229,12 +247,12 @@ def cancel(
 ) -> None:
     """Close open cases without a decision. Pipelines see them as cancelled."""
     from demur.service.reviews.export import only_model
-    from demur.service.reviews.store import Outcome, Store
+    from demur.service.reviews.store import Store
 
     if everything == (version is not None or older_than_days is not None):
         raise DemurError("choose the cases with --version or --older-than-days, or else say --all")
     before = time.time() - 86_400 * (older_than_days or 0)
     with contextlib.closing(Store(database, create=False)) as store:
         model = only_model(store, model)
-        count = store.cancel(Outcome("cancelled", "operator"), model, version, before)
+        count = store.cancel(model, version, before)
     click.echo(f"Cancelled {count:,} cases.")

@@ -32,11 +32,16 @@ class Call:
         model: Described,
         query: Query | None,
         idempotency_key: str | None,
+        part: str,
         defers: bool,
     ) -> None:
-        """If it `defers`, the rows that get no answer are deferred and nothing is raised."""
+        """`part` tells apart the calls that share an idempotency key.
+
+        If it `defers`, the rows that get no answer are deferred and nothing is raised.
+        """
         self._connection, self._model, self._query, self._defers = connection, model, query, defers
         self._stem = hashlib.sha256((idempotency_key or uuid.uuid4().hex).encode()).hexdigest()[:32]
+        self._part = part
         self._failure: Exception | None = None
         self.has_begun = False
         """Some rows have been answered."""
@@ -52,6 +57,7 @@ class Call:
         result = Predictions.join(parts)
         answered = [part.certified for part in parts if part.version]
         result.version = self._model.version if answered else None
+        result.adjustment = parts[-1].adjustment
         result.certified = bool(answered) and all(answered)
         return result
 
@@ -67,7 +73,9 @@ class Call:
 
     def _ask(self, chunk: Chunk) -> Predictions:
         path = f"{model_path(self._model.name)}:predict"
-        headers = {"Idempotency-Key": f"{self._stem}-{chunk.rows.start}"}
+        # Equal rows without keys, in two requests of one run, are two cases.
+        offset = f"{self._part}+{chunk.rows.start}"
+        headers = {"Idempotency-Key": self._stem, "Idempotency-Offset": offset}
         headers |= {"Content-Type": packed.MEDIA_TYPE} if self._model.packed else {}
         for _ in range(TRIES_FOR_A_VERSION if self.has_begun else 1):
             try:

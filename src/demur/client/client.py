@@ -8,8 +8,9 @@ from pydantic import ValidationError
 
 from demur.arrays import Floats
 from demur.client.call import Call, Swapped
-from demur.client.chunks import Chunker, encode, plain_key
+from demur.client.chunks import Chunker
 from demur.client.described import Described, unanswered
+from demur.client.labels import Labelled, send_labels
 from demur.client.transport import Connection, model_path
 from demur.errors import DemurError, Unreachable
 from demur.inputs.base import Json, Outgoing, collected, is_frame
@@ -120,16 +121,9 @@ class Client:
         page = self._connection.ask(f"/v1/reviews/feed?{query}")
         return page["decisions"], page["cursor"]
 
-    def label(self, values: Mapping[Any, Any]) -> int:
-        """Sends real values by key, and returns how many open cases they closed."""
-        model = self._known()
-        labels = [{"key": plain_key(k), "value": v} for k, v in values.items()]
-        step = model.layout.labels_per_request
-        bodies = (
-            encode({"model": model.name, "labels": labels[at : at + step]})
-            for at in range(0, len(labels), step)
-        )
-        return sum(self._connection.ask("/v1/reviews/labels", body)["closed"] for body in bodies)
+    def label(self, values: Mapping[Any, Any]) -> Labelled:
+        """Sends real values by key. The result says how many were matched, unknown or unusable."""
+        return send_labels(self._connection, self._known(), values)
 
     def query(self, level: Any, quantiles: Any, above: Any) -> Query | None:
         """Until the service has described its model, any name is taken for a target's."""
@@ -140,13 +134,13 @@ class Client:
         return query_for(targets, level, quantiles, above)
 
     def send(
-        self, prepare: Callable[[Described], Prepared], idempotency_key: str | None
+        self, prepare: Callable[[Described], Prepared], idempotency_key: str | None, part: str = ""
     ) -> Predictions:
         """`prepare` is called again for a model that has been swapped in."""
         restarts = 0
         for _ in range(MOST_STARTS):
             model, (outgoing, parameters, query) = self._prepared(prepare)
-            call = Call(self._connection, model, query, idempotency_key, self._defers)
+            call = Call(self._connection, model, query, idempotency_key, part, self._defers)
             try:
                 chunks = Chunker(model, outgoing, parameters, query)
                 result = call.answers(chunks, len(outgoing.keys))

@@ -38,6 +38,7 @@ class PackedReply(msgspec.Struct, gc=False):
     causes: dict[int, list[str]]
     details: dict[int, str]
     review_ids: dict[int, str]
+    adjustment: str | None = None
 
 
 def pack(result: Predictions, version: str, certified: bool, review_ids: dict[int, str]) -> bytes:
@@ -46,7 +47,7 @@ def pack(result: Predictions, version: str, certified: bool, review_ids: dict[in
         for name in (*NUMBERS, "mean", *QUERIED)
         if (values := getattr(result, name)) is not None
     }
-    by_row = result.causes, result.details, review_ids
+    by_row = result.causes, result.details, review_ids, result.adjustment
     reply = PackedReply(version, certified, REASONS, result.codes.tobytes(), arrays, *by_row)
     return msgspec.msgpack.encode(reply)
 
@@ -68,5 +69,6 @@ def unpack(content: bytes, targets: Sequence[str], layout: Layout) -> Prediction
         layout=layout,
         review_ids=reply.review_ids,
         version=reply.version,
+        adjustment=reply.adjustment,
         **numbers,
     )

@@ -13,7 +13,7 @@ import numpy as np
 
 from demur.arrays import Floats
 from demur.errors import DemurError, errors_at, quoted
-from demur.inputs.columns import Problem, Record, Rows, match_names
+from demur.inputs.columns import Problem, Record, Rows, match_names, name_key
 from demur.inputs.encoding import Encoded
 from demur.inputs.instances import KEY
 from demur.io.images import Pixels, Window
@@ -120,6 +120,10 @@ class Input(Record):
     def column_names(self) -> list[str]:
         return [self.name]
 
+    def has_key_column(self) -> bool:
+        """If so, an instance's `key` is an input, and not the caller's name for it."""
+        return KEY in map(name_key, self.column_names())
+
     def cause_names(self) -> tuple[list[str], list[str]]:
         """The name of each encoded cell, and of each of the graph's per-input novelty scores."""
         return [self.name], []
@@ -152,6 +156,11 @@ class Input(Record):
     def with_markers(self, markers: tuple[str, ...]) -> Self:
         """The same input, knowing further spellings of a missing value."""
         return self
+
+    def keys_in(self, instances: Sequence[Any]) -> list[Any]:
+        if self.has_key_column():
+            return [None] * len(instances)
+        return [row.get(KEY) if isinstance(row, Mapping) else None for row in instances]
 
     # Reading /v2 tensors
 
@@ -229,7 +238,7 @@ class Input(Record):
                     problems[row] = Problem(None, str(error))
             return {"unreadable": str(problems[row])}
 
-        return Outgoing(map(as_json, range(len(instances))), problems, keys_in(instances))
+        return Outgoing(map(as_json, range(len(instances))), problems, self.keys_in(instances))
 
     # Describing it
 
@@ -290,10 +299,6 @@ def named_tensors(tensors: Mapping[str, RequestTensor], names: list[str]) -> lis
         return [tensors[name] for name in match_names(names, list(tensors))]
     except DemurError as error:
         raise DemurError(f"{error}; send one tensor for each column") from None
-
-
-def keys_in(instances: Iterable[Any]) -> list[Any]:
-    return [row.get(KEY) if isinstance(row, Mapping) else None for row in instances]
 
 
 def array_schema(items: Json, length: int) -> Json:

@@ -29,7 +29,6 @@ from demur.inputs.base import (
     Values,
     array_schema,
     is_frame,
-    keys_in,
     named_tensors,
     object_schema,
 )
@@ -158,7 +157,7 @@ class TableInput(Input):
     ) -> np.ndarray | list[Any]:
         """One row after another, from one matrix or from a tensor for each column."""
         names, width = self._reader.names, len(self.columns)
-        given = [name for name in tensors if name != KEY or KEY in names]
+        given = list(tensors)
         if len(given) == 1 and given[0] not in names:
             matrix = tensors[given[0]]
             if [matrix.shape[0], *(matrix.shape[1:] or [1])] != [count, width]:
@@ -188,7 +187,7 @@ class TableInput(Input):
         if isinstance(given, np.ndarray):
             given = given.reshape(-1, len(self.columns))
         given = [given] if isinstance(given, Mapping) else given
-        return sending.outgoing(self.encoder, rows, given.__getitem__, keys_in(given))
+        return sending.outgoing(self.encoder, rows, given.__getitem__, self.keys_in(given))
 
     def to_json(self, instance: Any) -> Json:
         (cells,), problems, *_ = self.outgoing([instance])
@@ -203,7 +202,8 @@ class TableInput(Input):
         return sending.spelt(self.columns, values)
 
     def _send_frame(self, rows: Rows, frame: Any) -> Outgoing:
-        keys = frame[KEY].to_list() if KEY in frame.columns else [None] * len(frame)
+        has_keys = KEY in frame.columns and not self.has_key_column()
+        keys = frame[KEY].to_list() if has_keys else [None] * len(frame)
         return sending.outgoing(self.encoder, rows, lambda row: frame.row(row, named=True), keys)
 
     def summary_lines(self) -> list[str]:

@@ -22,7 +22,6 @@ from demur.inputs.base import (
 )
 from demur.inputs.columns import Problem, Rows
 from demur.inputs.encoding import Encoded
-from demur.inputs.instances import KEY
 from demur.inputs.table import TableInput
 from demur.io.tables.options import ReadOptions
 
@@ -82,7 +81,7 @@ class TensorInput(Input):
         return [(self.name, "FP32", [-1, *self.shape])]
 
     def tensor_instances(self, tensors: Mapping[str, RequestTensor], count: int) -> Any:
-        given = [tensor for name, tensor in tensors.items() if name != KEY]
+        given = list(tensors.values())
         (tensor,) = given if len(given) == 1 else named_tensors(tensors, [self.name])
         if tensor.shape != [count, *self.shape]:
             raise tensor.error(f"its shape is {tensor.shape}; send {[count, *self.shape]}")

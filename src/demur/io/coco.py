@@ -17,6 +17,11 @@ from demur.inputs.image import BOX_MARGIN, SMALLEST_BOX, Box
 from demur.io.files import listed_path
 
 SOURCE = "demur_source"
+EXPORTED = tuple(
+    f"demur_{name}"
+    for name in ("key", "created_at", "decided_at", "version", "reviewer", "prediction")
+)
+"""What else an export says of each case. None of it is an input."""
 """A column or key. Where it is "review", the label is from a deferred case: a biased sample."""
 Id = int | str
 _LISTS = "records", "numbers", "places", "paths", "boxes"

@@ -69,6 +69,7 @@ class Answerer:
             outputs.layout,
             None if estimate.mean is None else estimate.mean.reshape(shape),
             estimate.distribution,
+            scores=estimate.scores,
         )
 
     def _name_unseen(self, cells: Flags, codes: Codes, causes: dict[int, list[str]]) -> None:

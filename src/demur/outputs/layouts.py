@@ -44,6 +44,8 @@ class Layout(Record):
 
     labels_per_request: ClassVar[int] = 8
     """The most that a client sends at once."""
+    is_always_kept: ClassVar[bool] = True
+    """Whether the review store keeps a keyed answer's numbers even if it makes no case."""
 
     kind: str
 
@@ -164,7 +166,11 @@ class Layout(Record):
 
     def export(self, label: Floats, targets: Sequence[str], save: Save) -> Json:
         """A label's cells, in a table that training reads."""
-        by_target = zip(targets, label.reshape(*self.axes, -1).T, strict=True)
+        return self.export_numbers(label, targets)
+
+    def export_numbers(self, values: Floats, names: Sequence[str]) -> Json:
+        """A cell for each target: a number, or a list over the sites."""
+        by_target = zip(names, values.reshape(*self.axes, -1).T, strict=True)
         return {name: None if np.isnan(v).all() else v.tolist() for name, v in by_target}
 
     def export_writer(self, out: PathLike) -> Callable[[list[Json]], None]:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -22,6 +22,8 @@ TITLES = {"prediction": "Prediction", "aleatoric": "Noise", "epistemic": "Model 
 
 
 class Map(Layout):
+    is_always_kept: ClassVar[bool] = False
+
     kind: Literal["pixels"] = "pixels"
     height: PositiveInt
     width: PositiveInt

@@ -145,6 +145,8 @@ class Estimate:
     layout: Layout
     distribution: Distribution
     new_group: Flags | None
+    scores: Floats | None = None
+    """What a tolerance policy's threshold was applied to, once it has decided."""
 
 
 class Postprocessor:

@@ -20,6 +20,7 @@ from demur.errors import DemurError
 from demur.io.tables import spaced
 from demur.io.tables.body import table_below
 from demur.io.tables.cells import fold, number_readings
+from demur.io.tables.formulas import unescaped
 from demur.io.tables.header import (
     SAMPLE_ROWS,
     Grid,
@@ -84,6 +85,7 @@ def read_delimited(path: Path, label: str, options: ReadOptions, scratch: Path) 
             rows = spaced.split_spaced(lines, found)
             path, delimiter = spaced.with_tabs(rows, scratch / "tabs"), "\t"
     grid = _sample(csv.reader(_head(path), delimiter=delimiter), options)
+    grid = [unescaped(pl.Series(row)).to_list() if "'" in "".join(row) else row for row in grid]
     rows_only = without_comments(grid)
     header = find_header(grid, options, _has_row_names(rows_only, head, delimiter))
     width = max(usual_width(rows_only), max(header.names, default=0) + 1)
@@ -213,8 +215,11 @@ def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iter
                 mended = pl.DataFrame([row for row, _ in odd.values()], schema, orient="row")
                 regular = np.delete(np.arange(len(frame) + len(odd)), list(odd))
                 frame = pl.concat([frame, mended])[np.argsort(np.r_[regular, list(odd)])]
-            if block is not None and any(map(_has_line_break, block.columns)):
+            texts = [] if block is None else list(map(_text, block.columns))
+            if any(b"\n" in text for text in texts):
                 _refuse_swallowed_rows(frame, number, delimiter)
+            if odd or any(b"'" in text for text in texts):
+                frame = pl.DataFrame([unescaped(column) for column in frame])
             bytes_read += BLOCK_BYTES
             broken = {row: why for row, (_, why) in odd.items() if why}
             yield Batch(frame, np.arange(len(frame)) + number, broken, min(1, bytes_read / size))
@@ -235,9 +240,9 @@ def _mend(
     return [cell or None for cell in (row + [""] * width)[:width]], why
 
 
-def _has_line_break(cells: "pa.Array[Any]") -> bool:
+def _text(cells: "pa.Array[Any]") -> bytes:
     text = cells.buffers()[-1]
-    return text is not None and b"\n" in text.to_pybytes()
+    return b"" if text is None else bytes(text.to_pybytes())
 
 
 def _refuse_swallowed_rows(frame: pl.DataFrame, number: int, delimiter: str) -> None:

@@ -14,6 +14,7 @@ import polars as pl
 
 from demur.errors import DemurError
 from demur.io.files import PathLike, atomic_write
+from demur.io.tables.formulas import escaped
 from demur.io.tables.table import JSON_START
 
 Write = Callable[[pl.DataFrame, Collection[str]], None]
@@ -21,8 +22,6 @@ Write = Callable[[pl.DataFrame, Collection[str]], None]
 
 FORMATS = {".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".jsonl": "jsonl"}
 FORMATS |= {".ndjson": "jsonl", ".pq": "parquet", ".txt": "csv", "": "csv"}
-_FORMULA = r"^(?:\s*[=+\-@].|[\t\r])"
-_NUMBER = r"^\s*[+-]?[$€£]?[\d.,' ]*\d[.,]?(?:[eE][+-]?\d+)? ?[%$€£]?\s*$"
 
 
 def format_of(path: PathLike, asked: str | None) -> str:
@@ -54,9 +53,9 @@ def open_writer(path: PathLike, form: str) -> Iterator[Write]:
             frame = frame.drop(JSON_START, strict=False)
             separator = "\t" if form == "tsv" else ","
             if not started:
-                started.append(_inert(pl.Series(frame.columns)).to_frame().transpose())
+                started.append(escaped(pl.Series(frame.columns)).to_frame().transpose())
                 started[0].write_csv(file, include_header=False, separator=separator)
-            cells = pl.DataFrame([c if c.name in numbers else _inert(_flat(c)) for c in frame])
+            cells = pl.DataFrame([c if c.name in numbers else escaped(_flat(c)) for c in frame])
             cells.write_csv(file, include_header=False, separator=separator)
 
         def write_json_lines(frame: pl.DataFrame, numbers: Collection[str]) -> None:
@@ -90,13 +89,3 @@ def _flat(column: pl.Series) -> pl.Series:
     if column.dtype == pl.Duration:
         return column.dt.to_string()
     return column.cast(pl.String) if column.dtype in (pl.Categorical, pl.Enum) else column
-
-
-def _inert(column: pl.Series) -> pl.Series:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
-    if column.dtype != pl.String:
-        return column
-    if not (formula := column.str.contains(_FORMULA)).any():
-        return column
-    formula &= ~column.str.contains(_NUMBER)
-    return ("'" + column).zip_with(formula.fill_null(False), column).alias(column.name)

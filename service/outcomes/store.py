@@ -1,0 +1,126 @@
+"""The queries of keyed predictions, their outcomes and the monitors. Threads may share it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from demur.manifest import Manifest
+from demur.service.jobs import NewPrediction
+from demur.service.outcomes.evidence import Evidence, Finding
+from demur.service.outcomes.monitor import LATEST, Monitor, assess
+from demur.service.reviews.database import CHUNK, Database, Row
+from demur.service.reviews.schema import models, monitors, outcomes, predictions
+
+_FINDINGS = msgspec.json.Decoder(list[Finding]).decode
+_MONITOR = msgspec.json.Decoder(Monitor).decode
+_ANSWERED = predictions.outerjoin(
+    outcomes, sa.and_(*(predictions.c[column.name] == column for column in outcomes.primary_key))
+)
+
+
+class NewOutcome(msgspec.Struct, array_like=True, gc=False):
+    number: int
+    audit: int | None
+    real: bool
+    repeat: bool
+    label: Any
+    finding: Finding
+
+
+class OutcomeStore:
+    def __init__(self, database: Database) -> None:
+        self._database, identity = database, ("model", "version")
+        self._insert_predictions = database.bulk_insert(predictions, NewPrediction, *identity)
+        self._insert_outcomes = database.bulk_insert(outcomes, NewOutcome, *identity, "received")
+
+    def add_predictions(
+        self, connection: sa.Connection, model: str, version: str, new: Sequence[NewPrediction]
+    ) -> None:
+        """They come with gaps for numbers, and go on from the version's counts."""
+        total, audits = sum(row.number for row in new), sum(row.audit or 0 for row in new)
+        count = sa.update(models).filter_by(name=model, version=version)
+        count = count.values(
+            predictions=models.c.predictions + total, audits=models.c.audits + audits
+        )
+        after = connection.execute(count.returning(models.c.predictions, models.c.audits)).one()
+        number, audit, rows = after.predictions - total, after.audits - audits, []
+        for row in new:
+            place = (audit := audit + 1) if row.audit else None
+            rows.append((number := number + row.number, place, *msgspec.structs.astuple(row)[2:]))
+        self._insert_predictions(connection, rows, model=model, version=version)
+
+    def with_keys(self, model: str, keys: Sequence[str]) -> list[Row]:
+        """Oldest first. `labelled` is when its `label` came, if that is a real value."""
+        labelled = sa.case((outcomes.c.real, outcomes.c.received)).label("labelled")
+        query = sa.select(predictions, labelled, outcomes.c.label).select_from(_ANSWERED)
+        query = query.where(predictions.c.key.in_(keys))
+        # The model is checked here, so that the database goes by the keys' index.
+        found = [row for row in self._database.all(query) if row.model == model]
+        return sorted(found, key=lambda row: (row.created, row.number))
+
+    def count_keys(self, keys: Sequence[str]) -> int:
+        count = sa.func.count(predictions.c.key.distinct())
+        return int(self._database.all(sa.select(count).where(predictions.c.key.in_(keys)))[0][0])
+
+    def add(
+        self,
+        connection: sa.Connection,
+        model: str,
+        version: str,
+        manifest: Manifest,
+        new: Sequence[NewOutcome],
+        received: float,
+    ) -> Monitor:
+        """Replaces any earlier outcomes of theirs. The caller must hold the feed's lock."""
+        identity, replaced = {"model": model, "version": version}, 0
+        for at in range(0, len(new), CHUNK):
+            these = outcomes.c.number.in_([outcome.number for outcome in new[at : at + CHUNK]])
+            remove = sa.delete(outcomes).filter_by(**identity).where(these)
+            replaced += connection.scalars(remove.returning(outcomes.c.repeat)).all().count(False)
+        self._insert_outcomes(connection, new, received=received, **identity)
+
+        def latest(*where: sa.ColumnElement[bool], order: str = "number") -> Evidence:
+            rows = sa.select(outcomes.c.finding).filter_by(**identity).where(*where)
+            found = rows.order_by(outcomes.c[order].desc()).limit(LATEST).subquery()
+            text = connection.scalar(sa.select(sa.func.aggregate_strings(found.c.finding, ",")))
+            return Evidence.of(_FINDINGS(f"[{text or ''}]"), len(manifest.targets))
+
+        stored = connection.scalar(sa.select(monitors.c.state).filter_by(**identity))
+        before = Monitor(model, version) if stored is None else _MONITOR(stored)
+        before.outcomes += sum(not outcome.repeat for outcome in new) - replaced
+        audited = outcomes.c.audit.is_not(None)
+        monitor = assess(before, manifest, latest(), lambda: latest(audited, order="audit"))
+        connection.execute(sa.delete(monitors).filter_by(**identity))
+        state = msgspec.json.encode(monitor).decode()
+        connection.execute(sa.insert(monitors), identity | {"state": state})
+        return monitor
+
+    def monitors(self, versions: Iterable[tuple[str, str]]) -> list[Monitor]:
+        wanted = sa.tuple_(monitors.c.model, monitors.c.version).in_(list(versions))
+        return [_MONITOR(r.state) for r in self._database.all(sa.select(monitors).where(wanted))]
+
+    def purge(self, before: float) -> int:
+        """Removes some of the predictions that were made before then, with their outcomes."""
+        removed, is_old = 0, predictions.c.created < before
+        for model, version in self._database.all(sa.select(models.c.name, models.c.version)):
+            identity = {"model": model, "version": version}
+            first = sa.select(predictions.c.number, is_old.label("old")).filter_by(**identity)
+            found = first.order_by(predictions.c.number).limit(5 * CHUNK).subquery()
+            ((last,),) = self._database.all(
+                sa.select(sa.func.max(found.c.number)).where(found.c.old)
+            )
+            if last is not None:
+                with self._database.writing() as connection:
+                    for table in (outcomes, predictions):
+                        old = sa.delete(table).filter_by(**identity).where(table.c.number <= last)
+                        removed += connection.execute(old).rowcount
+        return removed
+
+    def for_export(self, model: str, between: tuple[float, float]) -> Iterator[Row]:
+        """Each keyed prediction that has a real value."""
+        query = sa.select(predictions, outcomes.c.received, outcomes.c.label).select_from(_ANSWERED)
+        query = query.where(predictions.c.model == model, outcomes.c.real, ~outcomes.c.repeat)
+        query = query.where(predictions.c.created >= between[0], predictions.c.created < between[1])
+        return self._database.stream(query.order_by(predictions.c.created, predictions.c.number))

@@ -1,0 +1,52 @@
+"""Sends real values to a service, in as many requests as it takes."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from demur.client.chunks import encode, plain_key
+from demur.client.described import Described
+from demur.client.transport import Connection
+
+
+class Labelled(int):
+    """Each label is matched, unknown or unusable. As a number, this is `closed`."""
+
+    matched: int
+    unknown: int
+    unusable: int
+    closed: int
+    """Open cases that the labels ended."""
+    problems: list[dict[str, str]]
+    """The `key` of an unusable label, and `why`. Each request names at most 100."""
+
+    @classmethod
+    def of(cls, replies: Sequence[Mapping[str, Any]]) -> Self:
+        names = "matched", "unknown", "unusable", "closed"
+        counts = {name: sum(reply[name] for reply in replies) for name in names}
+        total = cls(counts["closed"])
+        vars(total).update(counts, problems=[p for reply in replies for p in reply["problems"]])
+        return total
+
+    def __repr__(self) -> str:
+        counts = f"{self.matched:,} matched, {self.unknown:,} unknown, {self.unusable:,} unusable"
+        return f"<{counts}; {self.closed:,} cases closed>"
+
+    __str__ = int.__repr__
+
+
+def send_labels(connection: Connection, model: Described, values: Mapping[Any, Any]) -> Labelled:
+    labels = [{"key": plain_key(key), "value": _plain(value)} for key, value in values.items()]
+    step, replies = model.layout.labels_per_request, []
+    for at in range(0, len(labels), step):
+        body = encode({"model": model.name, "labels": labels[at : at + step]})
+        replies.append(connection.ask("/v1/reviews/labels", body))
+    return Labelled.of(replies)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON cannot hold goes as text, so that the service can say what is wrong with it."""
+    if isinstance(value, float):
+        return str(value) if math.isinf(value) else value
+    is_json = isinstance(value, int | str | list | tuple | dict | None) or hasattr(value, "tolist")
+    return value if is_json else str(value)
