@@ -127,7 +127,7 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
             signal.signal(stop, server.handle_exit)
         # The collector need not walk what start-up made, and a model's thread must yield soon.
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(20_000, 10, 10)
         sys.setswitchinterval(0.001)
         host, port = listener.getsockname()[:2]
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)

@@ -1,10 +1,14 @@
+import functools
+import gc
 import os
 import shutil
+import sys
 
 import pytest
 from filelock import FileLock
 
 import demur
+from demur.collector import YOUNG_PER_FULL
 from demur.local_server import local_server
 from demur.simulated import braking
 from tests.figures import TINY, write_people, write_rooms
@@ -12,6 +16,7 @@ from tests.helpers import assert_no_exception_logged, plane, program
 from tests.postgres import Postgres, programs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+gc.set_threshold(*gc.get_threshold()[:2], YOUNG_PER_FULL)
 SLOWEST = "install", "docs", "dependence", "keypoints", "cli", "crashes", "long_runs", "module"
 
 
@@ -19,6 +24,17 @@ def pytest_collection_modifyitems(items):
     """The slowest files go first, so that the workers end together."""
     places = {f"test_{name}": at for at, name in enumerate(SLOWEST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def list_the_exporters_operators_once():
+    """torch parses their source again for every export, which is a sixth of a small one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "torch" in sys.modules:
+            from torch.onnx._internal._lazy_import import onnxscript_apis as apis
+
+            patch.setattr(apis, "get_torchlib_ops", functools.cache(apis.get_torchlib_ops))
+        yield
 
 
 def made_once(make):

@@ -10,7 +10,7 @@ import pytest
 import demur
 from demur.io.files import atomic_write
 from demur.runtime import devices
-from demur.training.export import with_manifest
+from demur.training.sealing import with_manifest
 from tests.helpers import ORDINARY, ROOT
 
 

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from demur.collector import few_full_collections
 from demur.errors import DemurError
 from demur.io.files import PathLike, check_destination
 from demur.io.tables.options import ReadOptions
@@ -19,7 +20,7 @@ from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.data.partition import for_training, split_lines
-from demur.training.export import export, with_manifest
+from demur.training.export import export
 from demur.training.fit import devices, distributed
 from demur.training.fit.backtest import MINUTES_SHARE, backtest
 from demur.training.fit.checkpoints import Checkpoint
@@ -33,6 +34,7 @@ from demur.training.options import (
     WrapOptions,
 )
 from demur.training.provenance import provenance
+from demur.training.sealing import with_manifest
 from demur.training.tasks.base import Task, row_hash
 from demur.training.tasks.detect import open_for_training
 from demur.training.tasks.module import UserModule
@@ -63,6 +65,7 @@ def wrap(options: WrapOptions) -> Model:
     return _train(options.data, options.out, UserModule(options.module, True), options)
 
 
+@few_full_collections()
 def _train(
     data: Any, out: PathLike | None, module: UserModule | None, options: TrainingOptions
 ) -> Model:

@@ -1,8 +1,10 @@
 """A torch network to an ONNX graph that has been checked against it."""
 
+import contextlib
 import logging
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,6 @@ from onnxscript import opset20
 
 from demur.errors import DemurError, errors_at, one_line
 from demur.inputs.base import GRAPH_INPUT
-from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest, sealed
 from demur.models.network import Network
 from demur.runtime import devices
 
@@ -26,7 +27,7 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _without_stack_traces():
             program: Any = torch.onnx.export(
                 network,
                 (inputs[:3],),
@@ -53,9 +54,15 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     return model
 
 
-def with_manifest(model: onnx.ModelProto, manifest: Manifest) -> bytes:
-    onnx.helper.set_model_props(model, {METADATA_KEY: manifest.model_dump_json(), SEAL_KEY: BLANK})
-    return sealed(model.SerializeToString(deterministic=True))
+@contextlib.contextmanager
+def _without_stack_traces() -> Iterator[None]:
+    """Noting one for each node takes a tenth of an export, and they are stripped anyway."""
+    config = torch.fx.config
+    before, config.do_not_emit_stack_traces = config.do_not_emit_stack_traces, True
+    try:
+        yield
+    finally:
+        config.do_not_emit_stack_traces = before
 
 
 def _strip_notes(graph: onnx.GraphProto) -> None:

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from demur.collector import few_full_collections
 from demur.errors import DemurError, Unreachable
 
 if TYPE_CHECKING:
@@ -51,4 +52,5 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'demur' has no attribute {name!r}")
     if _HOMES[name].startswith("demur.training"):
         importlib.import_module("demur.runtime.environment").require_extra("train")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with few_full_collections():
+        return getattr(importlib.import_module(_HOMES[name]), name)

@@ -26,9 +26,9 @@ from demur.training.data.fingerprints import Fingerprint
 from demur.training.data.partition import for_calibration, split_lines
 from demur.training.evaluation import metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
-from demur.training.export import with_manifest
 from demur.training.options import DEFAULT_LEVEL, CalibrateOptions, PolicyOptions, SplitOptions
 from demur.training.provenance import provenance, unless_unchanged
+from demur.training.sealing import with_manifest
 from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_model

@@ -1,5 +1,7 @@
 """The `demur` command: its signals, and its errors as one line each."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -8,14 +10,18 @@ from typing import NoReturn
 import click
 
 from demur.cli.subcommands import commands
+from demur.collector import few_full_collections
 from demur.errors import DemurError
 
 
+@few_full_collections()
 def main() -> None:
     # NumPy would start a thread for each of the host's cores, whatever the container's limit.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Leaving by an exception lets partial files and child processes be cleaned up.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    # The collector would otherwise take a second to walk torch once more, on the way out.
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

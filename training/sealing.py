@@ -1,0 +1,10 @@
+"""A graph and its manifest to a model file. Unlike an export, it needs no compiler."""
+
+import onnx
+
+from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest, sealed
+
+
+def with_manifest(model: onnx.ModelProto, manifest: Manifest) -> bytes:
+    onnx.helper.set_model_props(model, {METADATA_KEY: manifest.model_dump_json(), SEAL_KEY: BLANK})
+    return sealed(model.SerializeToString(deterministic=True))
