@@ -11,7 +11,14 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from demur.models.layers import MemberLinear
-from demur.models.losses import evidential_factor, gaussian_nll, student_nll, whiten
+from demur.models.losses import (
+    evidential_factor,
+    evidential_gaussian_loss,
+    evidential_loss,
+    gaussian_nll,
+    student_nll,
+    whiten,
+)
 
 Parameters = dict[str, Tensor]
 
@@ -69,10 +76,7 @@ class Head(nn.Module):
         """For a head that learns its tails: the fewest degrees of freedom for each target."""
 
     def cholesky(self, raw: Tensor) -> Tensor:
-        positive = softplus(raw) + SMALLEST_WIDTH
-        if self.shape.dims == 1:
-            return positive
-        return raw * self.lower + positive * (1 - self.lower - self.lower.T)
+        return cholesky_factor(raw, self.lower)
 
 
 class PointHead(Head):
@@ -133,6 +137,7 @@ class AminiHead(Head):
     """Eq. 4 with Eq. 3's uncertainties, and the Normal-Inverse-Wishart form (S5) for n > 1."""
 
     scalars = 2
+    power: int | None = None
 
     def __init__(self, shape: Shape, lambda_: float, evidence: str = "amini") -> None:
         super().__init__(shape)
@@ -151,14 +156,7 @@ class AminiHead(Head):
         return evidential_factor(parameters["psi_factor"], parameters["nu"], parameters["alpha"])
 
     def loss(self, parameters: Parameters, residual: Tensor, mask: Tensor) -> Tensor:
-        nu, alpha = parameters["nu"], parameters["alpha"]
-        white = whiten(residual, self.width(parameters), mask)
-        evidence = 2 * nu + alpha if self.evidence == "amini" else nu + 2 * alpha
-        penalty = self.misfit(residual * mask, white.distance) * evidence
-        return student_nll(white, 2 * alpha) + self.lambda_ * penalty
-
-    def misfit(self, residual: Tensor, distance: Tensor) -> Tensor:
-        return residual.abs().sum(-1)
+        return evidential_loss(residual, mask, parameters, self.lambda_, self.evidence, self.power)
 
     def spreads(self, parameters: Parameters) -> Spreads:
         excess = parameters["alpha_excess"][..., None, None]
@@ -174,9 +172,6 @@ class MeinertHead(AminiHead):
     ) -> None:
         super().__init__(shape, lambda_, evidence)
         self.power = power
-
-    def misfit(self, residual: Tensor, distance: Tensor) -> Tensor:
-        return distance if self.power == 2 else distance.clamp(min=1e-30).sqrt()
 
     def spreads(self, parameters: Parameters) -> Spreads:
         aleatoric = gram(self.width(parameters))
@@ -198,11 +193,17 @@ class EvidentialGaussianHead(Head):
 
     def loss(self, parameters: Parameters, residual: Tensor, mask: Tensor) -> Tensor:
         white = whiten(residual, parameters["width"], mask)
-        return 2 * white.log_volume + (1 + self.lambda_ * parameters["nu"]) * white.distance
+        return evidential_gaussian_loss(white, parameters["nu"], self.lambda_)
 
     def spreads(self, parameters: Parameters) -> Spreads:
         aleatoric = gram(parameters["width"])
         return Spreads(aleatoric, aleatoric / parameters["nu"][..., None, None])
+
+
+def cholesky_factor(raw: Tensor, lower: Tensor) -> Tensor:
+    """Of any [..., n, n]. `lower` is 1 below the diagonal and 0 elsewhere."""
+    positive = softplus(raw) + SMALLEST_WIDTH
+    return positive if len(lower) == 1 else raw * lower + positive * (1 - lower - lower.T)
 
 
 def gram(factor: Tensor) -> Tensor:

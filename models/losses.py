@@ -5,6 +5,7 @@ scale matrix. Targets that the mask leaves out are integrated out. Results are [
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -53,3 +54,27 @@ def evidential_factor(psi_factor: Tensor, nu: Tensor, alpha: Tensor) -> Tensor:
     and the result is w_St (Eq. 9).
     """
     return psi_factor * ((1 + nu) / (2 * nu * alpha)).sqrt()[..., None, None]
+
+
+def evidential_loss(
+    residual: Tensor,
+    mask: Tensor,
+    parameters: Mapping[str, Tensor],
+    lambda_: float,
+    evidence: str,
+    power: int | None = None,
+) -> Tensor:
+    """Eq. 4 or, with the `power` of the residual over the t's width, Eq. 11."""
+    nu, alpha = parameters["nu"], parameters["alpha"]
+    white = whiten(residual, evidential_factor(parameters["psi_factor"], nu, alpha), mask)
+    if power is None:
+        misfit = (residual * mask).abs().sum(-1)
+    else:
+        misfit = white.distance if power == 2 else white.distance.clamp(min=1e-30).sqrt()
+    total = 2 * nu + alpha if evidence == "amini" else nu + 2 * alpha
+    return student_nll(white, 2 * alpha) + lambda_ * misfit * total
+
+
+def evidential_gaussian_loss(white: Whitened, nu: Tensor, lambda_: float) -> Tensor:
+    """Eq. 12."""
+    return 2 * white.log_volume + (1 + lambda_ * nu) * white.distance

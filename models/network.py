@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from demur.models.evidence import Evidence
 from demur.models.heads import Head, Parameters
 from demur.models.novelty import NoNovelty
-from demur.models.trunks import Features, Trunk
+from demur.models.trunks import Features, Inputs, Trunk
 
 
 class Network(nn.Module):
@@ -19,7 +19,10 @@ class Network(nn.Module):
         self.evidence = Evidence(head.shape) if measured else None
 
     def read(self, features: Features) -> Parameters:
-        parameters: Parameters = self.head(features.values.flatten(1, -2))
+        if features.given is None:
+            parameters: Parameters = self.head(features.values.flatten(1, -2))
+        else:
+            parameters = {name: part.flatten(1, 2) for name, part in features.given.items()}
         if features.anchor is not None:
             anchor = self.grouped(features.anchor)
             if features.leeway is not None:
@@ -32,7 +35,7 @@ class Network(nn.Module):
         """[members, rows, any sites, targets] to [members, rows x sites, groups, n]."""
         return values.reshape(len(values), -1, self.head.shape.groups, self.head.shape.dims)
 
-    def loss(self, inputs: Tensor, targets: Tensor, mask: Tensor, every: int = 1) -> Tensor:
+    def loss(self, inputs: Inputs, targets: Tensor, mask: Tensor, every: int = 1) -> Tensor:
         """`mask` is `targets` with a first axis, and says which of them each member fits.
 
         Neighbouring pixels teach much the same, so one in `every` will do.
@@ -46,7 +49,7 @@ class Network(nn.Module):
         residual = self.grouped(targets[None]) - parameters["gamma"]
         return self.head.loss(parameters, residual, self.grouped(mask)).mean() + penalty
 
-    def forward(self, inputs: Tensor) -> dict[str, Tensor]:
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
         features = self.trunk(inputs)
         parameters, places = self.read(features), features.values.shape[1:-1]
         novelty, input_novelty = self.novelty(features.pooled)

@@ -1,72 +1,26 @@
-"""The trunk for plain tensors: a user's own module, one that is trained already, or none."""
+"""Trunks around a body: a user's own module, one that is trained already, or none."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
+from demur.models.bodies import Body, Extracted, FrozenBody
+from demur.models.heatmaps import SHAPE_FEATURES
 from demur.models.layers import MemberLinear
-from demur.models.trunks import Features, Neck, NeckSize, Trunk
+from demur.models.trunks import Features, Inputs, Neck, NeckSize, Trunk
 from demur.models.vision import spread_over_pixels
 
-# An input up to this size is scored number by number, and a larger one by its moments.
-SMALL_INPUT = 256
-MOST_FEATURES = 2_048
 SITE_WIDTH = 32
-
-
-class BodyOutput(NamedTuple):
-    features: Tensor
-    """[rows, ...]"""
-    prediction: Tensor | None = None
-
-
-class Body(nn.Module):
-    """Without a module, the inputs are the features."""
-
-    def __init__(self, module: nn.Module | None = None) -> None:
-        super().__init__()
-        self.module = module
-
-    def prepare(self, inputs: Tensor) -> Tensor:
-        return inputs
-
-    def forward(self, inputs: Tensor) -> BodyOutput:
-        # A module may change its input in place.
-        return BodyOutput(inputs.flatten(1) if self.module is None else self.module(inputs.clone()))
-
-
-class PoseBody(Body):
-    """2D joints, wherever in the picture they are and however large."""
-
-    def prepare(self, inputs: Tensor) -> Tensor:
-        centred = inputs - inputs.mean(1, keepdim=True)
-        return centred / (centred * centred).mean((1, 2), keepdim=True).sqrt()
-
-
-class FrozenBody(Body):
-    """A trained module: its output is the prediction, and its last layer's input the features."""
-
-    def __init__(self, module: nn.Module, example: Tensor) -> None:
-        super().__init__(module.eval().requires_grad_(False))
-        called: list[nn.Module] = []
-        layers = [m for m in module.modules() if isinstance(m, nn.Linear | nn.Conv1d | nn.Conv2d)]
-        with _hooked(layers, lambda layer, inputs: called.append(layer)):
-            module(example.clone())
-        self._last = called[-1:]
-
-    def train(self, mode: bool = True) -> "FrozenBody":
-        return self
-
-    def forward(self, inputs: Tensor) -> BodyOutput:
-        taken: list[Tensor] = []
-        with _hooked(self._last, lambda layer, inputs: taken.append(inputs[0])):
-            prediction = super().forward(inputs).features
-        by_row = taken and taken[-1].shape[0] == inputs.shape[0]
-        return BodyOutput(taken[-1] if by_row else prediction, prediction)
+# Of alpha above 1: float32 can hold no less.
+LEAST_EXCESS = 1e-7
+HIDDEN_GAIN = 3.0
+DEVIATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "std": torch.abs,
+    "variance": torch.sqrt,
+    "log_variance": lambda values: (values / 2).exp(),
+}
 
 
 class Standardiser(nn.Module):
@@ -85,76 +39,138 @@ class Standardiser(nn.Module):
         return (values - self.centre) * self.gain
 
 
-class TensorTrunk(Trunk):
-    def __init__(
-        self, body: Body, sample: Tensor, neck: NeckSize, sites: tuple[int, ...], unit: Tensor
-    ) -> None:
-        """`sample` holds inputs. A frozen body's predictions are divided by `unit`."""
-        super().__init__()
-        self.body, self.sites = body, sites
-        self.foreign, self.fixed_predictions = body.module is not None, isinstance(body, FrozenBody)
-        self.small = math.prod(sample.shape[1:]) <= SMALL_INPUT
-        self.unit = nn.Buffer(unit)
-        with torch.no_grad():
-            sample = body.prepare(sample)
-            first = body.eval()(sample[:2]).features
-            self.dense = len(sites) == 2 and first.ndim == 4
-            parts = torch.split(sample[: 32 if self.dense else None], 32)
-            features = torch.cat([self._flat(body(part).features) for part in parts])
-        self.inputs = Standardiser(self._summary(sample))
-        self.features = Standardiser(features, shared_gain=body.module is not None)
-        # A trained module may have dropped the very inputs that the noise depends on.
-        self.sees_inputs = self.fixed_predictions and not self.dense
-        self.neck = Neck(features.shape[-1] + self.sees_inputs * len(self.inputs.centre), neck)
-        self.width, self.by_site = neck.width, None
-        if sites and not self.dense:
-            self.width = SITE_WIDTH
-            self.by_site = MemberLinear(neck.members, neck.width, math.prod(sites) * SITE_WIDTH)
+class BodyTrunk(Trunk):
+    """It takes the graph's inputs, or what its body has already extracted from them."""
 
-    def forward(self, inputs: Tensor) -> Features:
-        inputs = self.body.prepare(inputs)
-        output, summary = self.body(inputs), self.inputs(self._summary(inputs))
-        features = self.features(self._flat(output.features))
-        pooled = summary
+    width = 1
+
+    def __init__(
+        self, body: Body, sample: Extracted, sites: tuple[int, ...], units: Tensor, small: bool
+    ) -> None:
+        """A frozen body's predictions are measured from `units[0]`, in steps of `units[1]`.
+
+        Inputs that are `small` are all that novelty looks at.
+        """
+        super().__init__()
+        self.body, self.sites, self.small = body, sites, small
+        self.foreign, self.fixed_predictions = body.module is not None, isinstance(body, FrozenBody)
+        self.origin, self.unit = nn.Buffer(units[0].clone()), nn.Buffer(units[1].clone())
+        self.dense = sample["features"].ndim == 4
+        self.inputs = Standardiser(sample["summary"])
+        self.features = Standardiser(self._flat(sample), shared_gain=self.foreign)
+
+    def forward(self, inputs: Inputs) -> Features:
+        is_extracted = isinstance(inputs, dict) and "summary" in inputs
+        found: Extracted = inputs if is_extracted else self.body(inputs)  # type: ignore[assignment]
+        summary, features = self.inputs(found["summary"]), self.features(self._flat(found))
+        pooled, anchor = summary, None
         if not self.small:
             pooled = torch.cat([summary, features.mean(1) if self.dense else features], dim=1)
-        joined = torch.cat([features, summary], 1) if self.sees_inputs else features
-        values = self.neck(joined[None])
-        if self.dense:
-            values = spread_over_pixels(values, output.features.shape[2:], self.sites)
-        elif self.by_site is not None:
-            values = torch.unflatten(nn.functional.silu(self.by_site(values)), -1, (-1, SITE_WIDTH))
-        if output.prediction is None:
-            return Features(values, pooled)
-        anchor = output.prediction.reshape(1, *values.shape[1:-1], -1) / self.unit
-        return Features(values, pooled, anchor)
+        if self.fixed_predictions:
+            sites = [math.prod(self.sites)] * bool(self.sites)
+            prediction = found["prediction"].reshape(1, summary.shape[0], *sites, len(self.unit))
+            anchor = (prediction - self.origin) / self.unit
+        return self.read(found, summary, features)._replace(pooled=pooled, anchor=anchor)
+
+    def add_neck(self, sample: Extracted, neck: NeckSize) -> None:
+        """Makes the layers that are fitted."""
+
+    def read(self, found: Extracted, summary: Tensor, features: Tensor) -> Features:
+        raise NotImplementedError
 
     def pretrained_weights(self) -> list[nn.Parameter]:
         return [weight for weight in self.body.parameters() if weight.requires_grad]
 
-    def _flat(self, features: Tensor) -> Tensor:
+    def _flat(self, found: Extracted) -> Tensor:
         """[rows, features], or [rows, cells, features] for a dense map."""
+        return found["features"].flatten(2).mT if self.dense else found["features"]
+
+
+class TensorTrunk(BodyTrunk):
+    def add_neck(self, sample: Extracted, neck: NeckSize) -> None:
+        # A trained module may have dropped the very inputs that the noise depends on.
+        self.sees_inputs = self.fixed_predictions and not self.dense
+        self.neck = Neck(len(self.features.gain) + self.sees_inputs * len(self.inputs.gain), neck)
+        self.width, self.by_site = neck.width, None
+        if self.sites and not self.dense:
+            self.width = SITE_WIDTH
+            self.by_site = MemberLinear(
+                neck.members, neck.width, math.prod(self.sites) * SITE_WIDTH
+            )
+
+    def read(self, found: Extracted, summary: Tensor, features: Tensor) -> Features:
+        joined = torch.cat([features, summary], 1) if self.sees_inputs else features
+        values = self.neck(joined[None])
         if self.dense:
-            return features.flatten(2).mT
-        if features.ndim > 2 and math.prod(features.shape[1:]) > MOST_FEATURES:
-            # Channels come first in a convolution's output, and last in a sequence's.
-            first, last = features.flatten(2).mean(2), features.flatten(1, -2).mean(1)
-            return torch.cat([first, last], dim=1) if features.ndim == 3 else first
-        return features.flatten(1) if features.ndim > 1 else features[:, None]
-
-    def _summary(self, inputs: Tensor) -> Tensor:
-        if self.small:
-            return inputs.flatten(1)
-        by_channel = inputs.ndim > 2 and inputs.shape[1] <= SMALL_INPUT
-        values = inputs.flatten(2) if by_channel else inputs.flatten(1)[:, None]
-        apart = values - values.mean(-1, keepdim=True)
-        moments = values.mean(-1), (apart * apart).mean(-1).sqrt(), values.amax(-1), values.amin(-1)
-        return torch.cat(moments, dim=1)
+            values = spread_over_pixels(values, found["features"].shape[2:], self.sites)
+        elif self.by_site is not None:
+            values = torch.unflatten(nn.functional.silu(self.by_site(values)), -1, (-1, SITE_WIDTH))
+        return Features(values, summary)
 
 
-@contextlib.contextmanager
-def _hooked(layers: list[Any], note: Callable[[nn.Module, Any], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(note))
-        yield
+class HeatmapTrunk(BodyTrunk):
+    """Each joint's noise comes from its heatmap's shape, and from the features under its peak."""
+
+    def add_neck(self, sample: Extracted, neck: NeckSize) -> None:
+        by_joint, self.split = sample["by_joint"], SHAPE_FEATURES
+        self.by_joint = Standardiser(by_joint)
+        if by_joint.shape[-1] > self.split:
+            # They are many, and the heatmap has already drawn from them most of what they say.
+            hidden = Standardiser(by_joint[..., self.split :], shared_gain=True).gain
+            self.by_joint.gain[self.split :] = hidden * HIDDEN_GAIN / math.sqrt(len(hidden))
+        self.identity = nn.Buffer(torch.eye(by_joint.shape[1]))
+        self.neck = Neck(by_joint.shape[-1] + self.split + len(self.identity), neck)
+        self.width = neck.width
+
+    def read(self, found: Extracted, summary: Tensor, features: Tensor) -> Features:
+        own = self.by_joint(found["by_joint"])
+        others = own[..., : self.split].mean(1, keepdim=True).expand(-1, own.shape[1], -1)
+        joined = torch.cat([own, others, self.identity.expand(own.shape[0], -1, -1)], dim=-1)
+        return Features(self.neck(joined[None]), summary)
+
+
+class GivenTrunk(BodyTrunk):
+    """The module gives its own distribution, which takes the place of the head's."""
+
+    fixed_spreads = True
+
+    def read(self, found: Extracted, summary: Tensor, features: Tensor) -> Features:
+        rows, count, unit = summary.shape[0], math.prod(self.sites), self.unit
+
+        def by_group(values: Tensor, *axes: int) -> Tensor:
+            return values.reshape(1, rows, count, -1, *axes)
+
+        def factor(deviation: Tensor) -> Tensor:
+            return (by_group(deviation) / unit)[..., None, None]
+
+        given: Extracted = {
+            name: by_group(found[name]) for name in ("nu", "alpha") if name in found
+        }
+        for role, name in (("scale_tril", "width"), ("psi_factor", "psi_factor")):
+            if role in found:
+                given[name] = by_group(found[role], len(unit), len(unit)) / unit[:, None]
+        for role, deviation in DEVIATIONS.items():
+            if role in found:
+                given["width"] = factor(deviation(found[role]))
+        if "beta" in found:
+            given["beta"] = by_group(found["beta"]) / (unit * unit)
+            if "alpha" in found:
+                given["psi_factor"] = factor((2 * found["beta"]).sqrt())
+            else:
+                given["width"] = factor((found["beta"] / found["nu"]).sqrt())
+        if "alpha" in found:
+            given["alpha_excess"] = (given["alpha"] - 1).clamp(min=LEAST_EXCESS)
+        values = summary.new_zeros(1, rows, *[count] * bool(self.sites), 1)
+        return Features(values, summary, given=given)
+
+
+class LargerNovelty(nn.Module):
+    """The first `count` inputs are also scored as a table's, since features would dilute them."""
+
+    def __init__(self, of_features: nn.Module, of_numbers: nn.Module, count: int) -> None:
+        super().__init__()
+        self.of_features, self.of_numbers, self.count = of_features, of_numbers, count
+
+    def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor | None]:
+        score, by_input = self.of_numbers(pooled[:, : self.count])
+        return torch.maximum(score, self.of_features(pooled)[0]), by_input

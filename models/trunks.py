@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,6 +18,15 @@ MOST_WAVES = 512
 # From the first member's penalty on waves to the last's: members disagree about fine detail.
 PENALTIES = (0.01, 3.0)
 
+Inputs = Tensor | dict[str, Tensor]
+"""A graph's one input, or its several by name."""
+
+
+def each(inputs: Inputs, change: Callable[[Tensor], Tensor]) -> Inputs:
+    return (
+        change(inputs) if isinstance(inputs, Tensor) else {n: change(t) for n, t in inputs.items()}
+    )
+
 
 class Features(NamedTuple):
     values: Tensor
@@ -28,10 +38,13 @@ class Features(NamedTuple):
     leeway: Tensor | None = None
     """How far the head may move the anchor, for each target. With none, it is the prediction."""
     heatmaps: Tensor | None = None
+    given: dict[str, Tensor] | None = None
+    """A trained module's own parameters, in place of the head's: [1, rows, sites, groups, ...]."""
 
     def at(self, sites: slice) -> "Features":
         anchor = None if self.anchor is None else self.anchor[:, :, sites]
-        return self._replace(values=self.values[:, :, sites], anchor=anchor)
+        given = self.given and {name: part[:, :, sites] for name, part in self.given.items()}
+        return self._replace(values=self.values[:, :, sites], anchor=anchor, given=given)
 
 
 class NeckSize(NamedTuple):
@@ -46,6 +59,8 @@ class Trunk(nn.Module):
     half_precision: torch.dtype | None = None
     """For the heavy layers, while fitting on hardware that has it."""
     takes_half_precision = fixed_predictions = False
+    fixed_spreads = False
+    """It gives the whole distribution, so there is nothing to fit."""
     foreign = False
     """It has layers that demur did not write, so it may not export."""
 

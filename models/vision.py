@@ -21,26 +21,52 @@ HEATMAP_WEIGHT = 4.0
 USUAL_ENTROPY = 4.0
 # The window spans this many standard units on either side, so a usual error is under 1.
 REACH = 4.0
+# As Pillow turns a colour into grey.
+LUMA = 0.299, 0.587, 0.114
+
+
+class Pixels(nn.Module):
+    """Bytes to what a network takes: [rows, channels, height, width], less the mean, over std."""
+
+    def __init__(
+        self,
+        mean: Sequence[float],
+        std: Sequence[float],
+        grey: bool = False,
+        size: tuple[int, int] | None = None,
+    ) -> None:
+        super().__init__()
+        self.gain = nn.Buffer(1 / (255 * torch.tensor(std)))
+        self.offset = nn.Buffer(-torch.tensor(mean) / torch.tensor(std))
+        self.luma, self.size = nn.Buffer(torch.tensor(LUMA)[:, None]) if grey else None, size
+
+    def forward(self, images: Tensor) -> Tensor:
+        values = images.float() if self.luma is None else (images.float() @ self.luma).round()
+        pixels = (values * self.gain + self.offset).permute(0, 3, 1, 2)
+        return pixels if self.size is None else resized(pixels, self.size)
 
 
 class Backbone(nn.Module):
-    """The stages of a timm feature extractor, from the finest to the coarsest."""
+    """The stages of a feature extractor, from the finest to the coarsest."""
 
     def __init__(
-        self, stages: Any, pretrained: bool, dropout: float = 0.0, samples: int = 1
+        self,
+        stages: nn.Module,
+        described: Sequence[dict[str, Any]],
+        pixels: Pixels,
+        pretrained: bool,
+        dropout: float = 0.0,
+        samples: int = 1,
     ) -> None:
+        """Each stage is `described` as timm does it, by `num_chs`, `reduction` and `module`."""
         super().__init__()
-        self.stages = stages
+        self.stages, self.pixels = stages, pixels
         # Fitting erases what the task does not need, such as what tells a street from a room.
         self.original = copy.deepcopy(stages).requires_grad_(False) if pretrained else None
-        described = stages.feature_info.get_dicts(["module", "num_chs", "reduction"])
-        self.skipped = sum(stage["reduction"] < FINEST_STRIDE for stage in described)
+        self.skipped = sum(stage["reduction"] < FINEST_STRIDE for stage in described[:-1])
         self.skipped = max(self.skipped, len(described) - len(PYRAMID_WIDTHS))
         described = described[self.skipped :]
         self.channels: list[int] = [stage["num_chs"] for stage in described]
-        mean, spread = (torch.tensor(stages.pretrained_cfg[key]) for key in ("mean", "std"))
-        self.gain = nn.Buffer(1 / (255 * spread))
-        self.offset = nn.Buffer(-mean / spread)
         self.channels_last = getattr(stages, "output_fmt", None) == "NHWC"
         self.dropouts = nn.ModuleList()
         modules = {_plain(name): module for name, module in stages.named_modules()}
@@ -57,7 +83,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
         """The stages, and the direction of each one's mean, from which novelty is scored."""
-        pixels = (images.float() * self.gain + self.offset).permute(0, 3, 1, 2)
+        pixels = self.pixels(images)
         scored = stages = self._run(self.stages, pixels)
         passes = self.passes
         if self.original is not None and not self.training:
@@ -227,7 +253,7 @@ def _block(inputs: int, outputs: int, kernel: int = 1) -> nn.Module:
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def cell_centres(grid: tuple[int, int]) -> Tensor:
+def cell_centres(grid: Sequence[int]) -> Tensor:
     """[cells, 2]: x and y, from -1 to 1 over the image."""
     down, across = ((2 * torch.arange(count) + 1) / count - 1 for count in grid)
     return torch.cartesian_prod(down, across).flip(1)

@@ -14,7 +14,7 @@ from demur.cli import commands
 from demur.cli.options import declared
 from demur.keywords import Options, option, takes
 from demur.text.progress import notice
-from demur.training.options import FitOptions, TrainOptions
+from demur.training.options import FitOptions, ModuleOptions, TrainOptions
 from tests.helpers import assert_one_line_failure, plane, run_demur
 
 STORED = Path(__file__).parent / "stored/format-1/braking.onnx"
@@ -60,7 +60,7 @@ def test_a_signature_has_every_flag_of_its_command(name, command, positional):
     parameters = inspect.signature(function).parameters
     assert [n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY] == positional.split()
     flags = {param.name for param in commands.commands[command].params} - {"as_json"}
-    assert flags == set(parameters) - {"module", "trunk"}
+    assert flags == set(parameters) - {"module", "trunk", *vars(ModuleOptions())}
     assert "sheet: The sheet of a workbook." in pydoc.render_doc(function)
 
 

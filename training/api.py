@@ -80,7 +80,7 @@ def _train(
     made = {
         "history": (provenance("wrap" if module and module.trained else "train", options, task),)
     }
-    names = task.target_names
+    names, fitting = task.target_names, task.fit_options(fitting)
     if fitting.multivariate and len(names) < 2:
         raise DemurError("--multivariate needs two or more targets")
     certifying = policy.tolerances(names, task.layout) is not None
@@ -140,8 +140,11 @@ def _fit(
     driver: Driver, task: Task, options: FitOptions, out: PathLike | None, quiet: bool
 ) -> tuple[Progress, Checkpoint | None]:
     network, rows, checkpoint = driver.network, len(driver.rows), None
+    if network.trunk.fixed_spreads:
+        notice("Keeping the module's own distribution, so there is nothing to fit.", quiet)
+        return Progress(), None
     if driver.schedule.steps > WORTH_A_TRIAL and network.trunk.foreign:
-        export(network, task.batch(driver.rows[:3])[0].numpy())
+        export(network, task.examples(driver.rows[:3]))
     if out is not None and (Path(out).is_file() or not Path(out).exists()):
         start = row_hash(*(weight.detach().numpy().tobytes() for weight in network.parameters()))
         # A fit may be resumed on another device.
@@ -176,5 +179,5 @@ def _graph(driver: Driver, task: Task, training: Training, options: FitOptions) 
         targets=task.targets,
         training=training,
     )
-    probe = task.batch(driver.rows[: max(3, PROBE_BYTES // architecture.bytes_per_instance)])[0]
-    return Graph(with_manifest(export(network, probe.numpy()), manifest), "cpu")
+    probe = task.examples(driver.rows[: max(3, PROBE_BYTES // architecture.bytes_per_instance)])
+    return Graph(with_manifest(export(network, probe), manifest), "cpu")

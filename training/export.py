@@ -15,12 +15,15 @@ from onnxscript import opset20
 from demur.errors import DemurError, errors_at, one_line
 from demur.inputs.base import GRAPH_INPUT
 from demur.models.network import Network
+from demur.models.trunks import Inputs, each
 from demur.runtime import devices
 
 
-def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
-    """`examples` are real inputs, on which the graph must agree with torch. None is stored."""
-    inputs = torch.from_numpy(examples)
+def export(network: Network, inputs: Inputs) -> onnx.ModelProto:
+    """The `inputs` are real ones, on which the graph must agree with torch. None is stored."""
+    named = inputs if isinstance(inputs, dict) else {GRAPH_INPUT: inputs}
+    examples = {name: tensor.numpy() for name, tensor in named.items()}
+    batch: Any = {0: torch.export.Dim("batch")}
     with torch.no_grad():
         expected = network.eval()(inputs)
     names, wanted = list(expected), [output.numpy() for output in expected.values()]
@@ -30,11 +33,11 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
         with warnings.catch_warnings(action="ignore"), _without_stack_traces():
             program: Any = torch.onnx.export(
                 network,
-                (inputs[:3],),
+                kwargs={"inputs": each(inputs, lambda tensor: tensor[:3])},
                 dynamo=True,
-                input_names=[GRAPH_INPUT],
+                input_names=list(named),
                 output_names=names,
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                dynamic_shapes={"inputs": each(inputs, lambda tensor: batch)},
                 # torch's own translation adds three nodes for a guard that ONNX Runtime has anyway.
                 custom_translation_table={torch.ops.aten.softplus.default: _softplus},
                 verbose=False,
@@ -48,9 +51,9 @@ def export(network: Network, examples: np.ndarray) -> onnx.ModelProto:
     del model.graph.value_info[:]
 
     session = devices.cpu_session(model.SerializeToString())
-    actual = session.run(names, {GRAPH_INPUT: examples})
+    actual = session.run(names, examples)
     with errors_at("the exported model is faulty, so it was not saved"):
-        devices.check_parity(examples, names, wanted, actual, "torch's")
+        devices.check_parity(max(examples.values(), key=np.ndim), names, wanted, actual, "torch's")
     return model
 
 

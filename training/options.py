@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from demur.errors import DemurError, errors_at, listed, quoted
@@ -88,12 +89,34 @@ class ImageOptions(Options, heading="Images"):
     backbone: str | None = option(None, "A timm model, or a folder with one.")
     pretrained: bool = option(True, "Download the backbone's weights.")
     learning_rate: float | None = option(None, "Of the backbone.", gt=0, lt=1, usual=0.0006)
-    image_size: int | None = option(
-        None, "The longer side.", ge=32, le=2_048, usual="the data's, up to 256"
+    image_size: int | tuple[int, int] | None = option(
+        None, "The longer side.", ge=4, le=2_048, usual="the data's, up to 256", type=int
     )
 
 
-class FitOptions(DeviceOptions, ImageOptions, MethodOptions, heading="The fit"):
+class ModuleOptions(Options):
+    """For a user's module or dataset, so they have no flags. docs/torch.md describes them."""
+
+    layout: Literal["numbers", "joints", "map"] | None = None
+    output: str | Sequence[str | None] | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    box_margin: float | None = None
+    center_crop: float | None = None
+
+    def refuse_module_options(self, has_module: bool, has_dataset: bool) -> None:
+        if self.layout and not has_dataset:
+            raise DemurError("layout applies to a dataset; a file says what its targets are")
+        for name, value in vars(self.only(ModuleOptions)).items():
+            if value is not None and name != "layout" and not has_module:
+                raise DemurError(f"{name} describes your own module, and none is given")
+        for name, most in (("box_margin", 4), ("center_crop", 1)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and 0 < float(value) <= most):
+                raise DemurError(f"{name} must be above 0 and at most {most}, not {quoted(value)}")
+
+
+class FitOptions(ModuleOptions, DeviceOptions, ImageOptions, MethodOptions, heading="The fit"):
     method: str = option("der", f"One of {', '.join(METHODS)}.", metavar="NAME")
     transform: Literal["auto", "none", "sqrt", "log"] = option("auto", "Of the targets.")
     seed: int = option(0, "For the split and the fit.", ge=0, le=2**32 - 1)
@@ -124,12 +147,20 @@ class FitOptions(DeviceOptions, ImageOptions, MethodOptions, heading="The fit"):
     def seconds(self) -> float:
         return 60 * self.minutes if self.minutes else math.inf
 
-    def refuse_image_options(self, has_trunk: bool) -> None:
-        given = [name for name in ("backbone", "image_size", "dropout_at") if getattr(self, name)]
+    def refuse_image_options(self, has_module: bool, has_image: bool = False) -> None:
+        """For a fit without a backbone of demur's."""
+        given = [name for name in ("backbone", "dropout_at") if getattr(self, name)]
+        if has_image:
+            if given:
+                raise DemurError(f"{flag(given[0])} does not apply to your own module")
+            return
+        of_images = "image_size", "mean", "std", "box_margin", "center_crop"
+        given += [name for name in of_images if getattr(self, name) is not None]
         given += ["no_pretrained"] * (not self.pretrained)
-        given += ["learning_rate"] * bool(self.learning_rate and not has_trunk)
+        given += ["learning_rate"] * bool(self.learning_rate and not has_module)
         if given:
-            raise DemurError(f"{flag(given[0])} applies to images, and this data has none")
+            hint = "; a dataset gives one as a Pillow image or a Path" * has_module
+            raise DemurError(f"{flag(given[0])} applies to images, and this data has none{hint}")
 
 
 class PolicyOptions(LimitOptions, heading="Intervals and deferral"):

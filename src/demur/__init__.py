@@ -7,6 +7,7 @@ from demur.collector import few_full_collections
 from demur.errors import DemurError, Unreachable
 
 if TYPE_CHECKING:
+    from demur import nn as nn
     from demur.client.client import Client
     from demur.model import Model, load
     from demur.predictions import Predictions
@@ -48,6 +49,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        importlib.import_module("demur.runtime.environment").require_extra("train")
+        return importlib.import_module("demur.nn")
     if name not in _HOMES:
         raise AttributeError(f"module 'demur' has no attribute {name!r}")
     if _HOMES[name].startswith("demur.training"):

@@ -54,7 +54,8 @@ class Options:
         for declared in fields(self):
             if declared.metadata:
                 value = getattr(self, declared.name)
-                for each in value if tuple in types_of(declared) and value else [value]:
+                is_several = tuple in types_of(declared) and isinstance(value, tuple | list)
+                for each in value if is_several and value else [value]:
                     _check(declared, each)
 
     def only(self, kind: type[Kind]) -> Kind:

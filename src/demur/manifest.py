@@ -13,6 +13,7 @@ from demur.arrays import Codes
 from demur.errors import DemurError, quoted
 from demur.inputs.columns import NumberColumn, Record
 from demur.inputs.image import ImageInput
+from demur.inputs.named import NamedImageInput, NamedInput
 from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
 from demur.outputs.joints import Joints
@@ -27,7 +28,10 @@ _LONG_LISTS = "novelty_ranks", "curve", "curve_levels"
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 # A new kind of input or layout is registered here.
-AnyInput = Annotated[TableInput | ImageInput | TensorInput, Field(discriminator="kind")]
+AnyInput = Annotated[
+    TableInput | ImageInput | TensorInput | NamedInput | NamedImageInput,
+    Field(discriminator="kind"),
+]
 AnyLayout = Annotated[Numbers | Joints | Map, Field(discriminator="kind")]
 
 

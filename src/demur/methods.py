@@ -68,7 +68,7 @@ METHODS = {
         MULTIVARIATE | DROPOUT,
     ),
     "map-aleatoric": Method(
-        "Gaussian likelihood alone", "demur.models.heads:GaussianHead", parts=("aleatoric",)
+        "Gaussian likelihood alone", "demur.models.heads:GaussianHead", MULTIVARIATE, ("aleatoric",)
     ),
     "mc-dropout": Method(
         "squared error with MC dropout", "demur.models.heads:PointHead", DROPOUT, ("epistemic",)

@@ -196,7 +196,7 @@ def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list
                 values = getattr(result, name)
                 values = np.full(result.prediction.shape, np.nan) if values is None else values
                 if len(targets) > 1:
-                    numbers[f"{site}{target}_{name}"] = values[*place, at]
+                    numbers[f"{site}{target}_{name}"] = _by_target(result, values)[*place, at]
                 else:
                     numbers[name] = values
         for name in COVARIANCES:
@@ -240,11 +240,15 @@ def _distribution(result: Predictions, query: Query | None) -> dict[str, Floats]
     if len(result.targets) == 1:
         return given
     return {
-        f"{site}{target}_{name}": values[*place, at]
+        f"{site}{target}_{name}": _by_target(result, values)[*place, at]
         for name, values in given.items()
         for site, place in result.layout.column_prefixes().items()
         for at, target in enumerate(result.targets)
     }
+
+
+def _by_target(result: Predictions, values: Floats) -> Floats:
+    return values.reshape(len(values), *result.layout.shape, len(result.targets))
 
 
 def _free_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:

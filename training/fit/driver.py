@@ -17,7 +17,7 @@ from demur.models.evidence import FLOOR_DOF
 from demur.models.layers import without_masks
 from demur.models.losses import student_nll, whiten
 from demur.models.network import Network
-from demur.models.trunks import Features
+from demur.models.trunks import Features, Inputs, each
 from demur.outputs.distribution import LADDER_LEVELS
 from demur.runtime.threads import ahead
 from demur.text.progress import Advance
@@ -211,13 +211,14 @@ class Driver:
         waits = self._recipe.prefetch and self.device.type == "cuda"
         return ahead(load, plan()) if waits else map(load, plan())
 
-    def _on_device(self, inputs: Tensor, targets: Floats, counted: np.ndarray) -> Batch:
+    def _on_device(self, inputs: Inputs, targets: Floats, counted: np.ndarray) -> Batch:
         """`counted` is [members or 1, rows]."""
         known = ~np.isnan(targets)
         mask = counted.reshape(*counted.shape, *[1] * (targets.ndim - 1)) & known
         arrays = np.where(known, targets, 0).astype(np.float32), mask
         targets_on, mask_on = (torch.from_numpy(array).to(self.device) for array in arrays)
-        return Batch(inputs.to(self.device), targets_on, mask_on, self._every)
+        inputs = each(inputs, lambda tensor: tensor.to(self.device))
+        return Batch(inputs, targets_on, mask_on, self._every)
 
     def _features(self, network: Network, batch: Batch) -> tuple[Features, Tensor, Tensor]:
         """Features, grouped targets and grouped mask, at the sites that are scored."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from demur.errors import DemurError
 from demur.models.layers import MemberLinear
 from demur.models.network import Network
+from demur.models.trunks import Inputs
 from demur.text.progress import Advance
 from demur.training.fit import devices, distributed
 from demur.training.fit.checkpoints import Checkpoint, State
@@ -24,7 +25,7 @@ MUON_DECAY, PRETRAINED_DECAY = 0.1, 0.05
 
 
 class Batch(NamedTuple):
-    inputs: Tensor
+    inputs: Inputs
     targets: Tensor
     """[rows, any sites, targets]"""
     mask: Tensor

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, quoted
-from demur.inputs.base import Input
+from demur.inputs.base import GRAPH_INPUT, Input
 from demur.inputs.columns import Rows
 from demur.manifest import Drivers, Target
 from demur.models.network import Network
-from demur.models.trunks import Trunk
+from demur.models.trunks import Inputs, Trunk
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
 from demur.training.data.fingerprints import digest_of
@@ -87,6 +87,10 @@ class Task:
             return Dependence(self.grouped_by(asked.split_column, "--split-by"))
         return Dependence(None if asked.split_by else self.groups)
 
+    def fit_options(self, given: FitOptions) -> FitOptions:
+        """With whatever the task has already settled, such as the method."""
+        return given
+
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         """Describes the targets and the input from the rows to fit. `groups` numbers each row's."""
         raise NotImplementedError
@@ -101,16 +105,24 @@ class Task:
     def recipe(self, rows: int, options: FitOptions) -> Recipe:
         raise NotImplementedError
 
-    def batch(self, rows: Indices) -> tuple[Tensor, Floats]:
-        """The graph's inputs, and the truth in standard units."""
+    def batch(self, rows: Indices) -> tuple[Inputs, Floats]:
+        """What the trunk takes, and the truth in standard units."""
         read, truth = self.read(rows)
         windows = self.layout.windows(read.windows)
-        return torch.from_numpy(read.values), Units(self.targets).standardise(truth, windows)
+        return self.graph_inputs(read), Units(self.targets).standardise(truth, windows)
+
+    def examples(self, rows: Indices) -> Inputs:
+        """The graph's inputs, for a task whose `batch` has got further than those."""
+        return self.batch(rows)[0]
+
+    def graph_inputs(self, read: Rows) -> Inputs:
+        named = {n: torch.from_numpy(a) for n, a in self.input.encode(read).inputs.items()}
+        return named.get(GRAPH_INPUT, named)
 
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
-    ) -> tuple[Tensor, Floats]:
-        """The same, as the fit sees them."""
+    ) -> tuple[Inputs, Floats]:
+        """A batch as the fit sees it."""
         return self.batch(rows)
 
     def complete(self, network: Network, rows: Indices) -> None:

@@ -1,32 +1,44 @@
 """Tells which kind of labelled data it has been given, and opens it."""
 
-import math
 import os
 from typing import Any
 
 from demur.errors import DemurError, listed
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import IMAGE, ImageInput
+from demur.inputs.named import NamedImageInput
 from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
 from demur.io.coco import is_coco, read_people
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.manifest import Manifest
-from demur.models.tensors import SMALL_INPUT
 from demur.outputs.joints import Joints
-from demur.outputs.layouts import Numbers
 from demur.outputs.maps import Map
 from demur.training.data import column_types
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, unbiased
 from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.base import Task
+from demur.training.tasks.datasets import ArrayTask, DatasetTask
 from demur.training.tasks.images import DepthTask, ImageRegressionTask, ImageTask, names_maps
+from demur.training.tasks.items import is_dataset
 from demur.training.tasks.keypoints import KeypointTask
 from demur.training.tasks.lifting import LiftingTask
-from demur.training.tasks.module import ArrayTask, DatasetTask, UserModule, is_dataset
+from demur.training.tasks.module import UserModule
+from demur.training.tasks.module_images import (
+    ImageAndColumnsTask,
+    ModuleColumnsTask,
+    ModuleDepthTask,
+    ModuleKeypointTask,
+    ModuleRegressionTask,
+)
 from demur.training.tasks.table import TableTask
+
+_FOR_A_MODULE = (
+    "with your own module, give a torch Dataset, a pair (inputs, targets), "
+    "a table with an image column or a COCO keypoints file"
+)
 
 
 def open_for_training(
@@ -37,17 +49,14 @@ def open_for_training(
     reading: ReadOptions,
     say: Say,
 ) -> Task:
-    opened: Task
+    opened: Task | None
+    options.refuse_module_options(module is not None, is_dataset(data))
     if is_dataset(data):
         asked.refuse("a dataset", "ignore", "categorical", "numeric", "date")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
-        opened = dataset = DatasetTask([data, *asked.more], module, names, None)
-        is_small = math.prod(dataset.input.shape) <= SMALL_INPUT
-        if module is None and is_small and isinstance(dataset.layout, Numbers):
-            opened = ArrayTask(dataset, [])
-    elif module is not None:
-        raise DemurError("with your own module, give a torch Dataset or a pair (inputs, targets)")
-    elif _is_poses(data) or is_coco(data):
+        dataset = DatasetTask([data, *asked.more], module, names, options)
+        return ArrayTask(dataset, []) if dataset.is_table else dataset
+    if (_is_poses(data) and module is None) or is_coco(data):
         asked.refuse("joints", "target", "ignore", "categorical", "numeric", "date")
         if options.transform not in ("auto", "none"):
             raise DemurError("--transform does not apply to joints")
@@ -57,7 +66,12 @@ def open_for_training(
             opened = LiftingTask(data, None, say)
         else:
             more = [read_people(path).as_corrections() for path in asked.more]
-            opened = KeypointTask(read_people(data, reading.images).joined(more), options, say)
+            people = read_people(data, reading.images).joined(more)
+            if module is not None:
+                return ModuleKeypointTask(module, people, options, say, options=options)
+            opened = KeypointTask(people, options, say)
+    elif _is_poses(data):
+        raise DemurError(_FOR_A_MODULE)
     else:
         # demur wrote the corrections, so how DATA is read does not apply to them.
         loaded = LoadedTable(data, reading, say)
@@ -65,11 +79,12 @@ def open_for_training(
             LoadedTable(path, ReadOptions(missing=reading.missing), say).as_corrections()
             for path in asked.more
         ]
-        opened = _image_table(loaded, added, asked, options) or TableTask(
-            read_for_training(loaded, added, asked)
-        )
+        opened = _image_table([loaded, *added], module, asked, options)
+        if opened is None and module is not None:
+            raise DemurError(_FOR_A_MODULE)
+        opened = opened or TableTask(read_for_training(loaded, added, asked))
     if not isinstance(opened, ImageTask):
-        options.refuse_image_options(has_trunk=module is not None)
+        options.refuse_image_options(has_module=False)
     return opened
 
 
@@ -85,11 +100,17 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
         people = read_people(data, reading.images)
         keep = unbiased(people.from_review, people.label, say)
         return KeypointTask(people.take(keep.nonzero()[0]), manifest, say)
-    if isinstance(model_input, ImageInput):
+    parts = model_input.parts if isinstance(model_input, NamedImageInput) else [model_input]
+    columns = [part.name for part in parts if isinstance(part, TensorInput) and not part.shape]
+    is_listed = len(columns) + 1 == len(parts) and any(isinstance(p, ImageInput) for p in parts)
+    if is_listed and not is_dataset(data):
         tables = [LoadedTable(data, reading, say).without_corrections()]
         if isinstance(layout, Map):
             return DepthTask(tables, manifest.targets[0].name, manifest)
-        return ImageRegressionTask(tables, [target.column for target in manifest.targets], manifest)
+        targets = [target.column for target in manifest.targets]
+        if columns:
+            return ImageAndColumnsTask(tables, targets, columns, manifest)
+        return ImageRegressionTask(tables, targets, manifest)
     lifts = model_input.name == "joints"
     if lifts and isinstance(layout, Joints) and _is_poses(data):
         return LiftingTask(data, manifest, say)
@@ -107,8 +128,9 @@ def _is_poses(data: object) -> bool:
 
 
 def _image_table(
-    loaded: LoadedTable, more: list[LoadedTable], asked: ColumnOptions, options: FitOptions
+    tables: list[LoadedTable], module: UserModule | None, asked: ColumnOptions, options: FitOptions
 ) -> Task | None:
+    loaded = tables[0]
     frame, markers = loaded.batch.frame, loaded.options.markers
     column = next((name for name in frame.columns if fold(name) == IMAGE), None)
     if column is None or not names_maps(frame[column]):
@@ -116,13 +138,28 @@ def _image_table(
     targets, ignored, _, _, split_by = column_roles(loaded, asked, never_target=column)
     if column in ignored:
         return None
-    if unused := [n for n in frame.columns if n not in (column, *targets, *ignored, *split_by)]:
-        loaded.say(f"Left out {listed(unused)}: an image model's one input is the image.")
+    is_depth = len(targets) == 1 and names_maps(frame[targets[0]])
+    unused = [n for n in frame.columns if n not in (column, *targets, *ignored, *split_by)]
+    beside: list[str] = []
+    if module is not None and module.takes_two and not is_depth:
+        drafts = [column_types.draft_column(frame[name], None, markers) for name in unused]
+        beside = [draft.name for draft in drafts if draft.kind == "number"]
+        if not beside:
+            raise DemurError(f"the module takes two inputs, and {loaded.table.label} has only one")
+        loaded.say(f"The module's second input is {listed(beside, 50)}, in that order.")
+    if unused := [name for name in unused if name.strip() not in beside]:
+        why = "they are not numbers" if beside else "an image model's one input is the image"
+        loaded.say(f"Left out {listed(unused)}: {why}.")
     if not asked.target:
         loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
-    if len(targets) == 1 and names_maps(frame[targets[0]]):
-        return DepthTask([loaded, *more], targets[0], options)
+    if is_depth and module is not None:
+        return ModuleDepthTask(module, tables, targets[0], options, options=options)
+    if is_depth:
+        return DepthTask(tables, targets[0], options)
     drafts = [column_types.draft_column(frame[name], "number", markers) for name in targets]
-    return ImageRegressionTask(
-        [loaded, *more], [d for d in drafts if isinstance(d, NumberColumn)], options
-    )
+    numbers = [draft for draft in drafts if isinstance(draft, NumberColumn)]
+    if module is None:
+        return ImageRegressionTask(tables, numbers, options)
+    if beside:
+        return ModuleColumnsTask(module, tables, numbers, beside, options, options=options)
+    return ModuleRegressionTask(module, tables, numbers, options, options=options)

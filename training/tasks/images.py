@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -12,14 +12,15 @@ from torch import Tensor
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, errors_at, listed, one_line, quoted
+from demur.inputs.base import Json
 from demur.inputs.columns import NumberColumn, Rows
 from demur.inputs.image import IMAGE, Box, ImageInput
 from demur.io.files import listed_path
 from demur.io.images import MAP_SUFFIXES, SUFFIXES, Photo, at_size, read_map, readable
 from demur.io.tables.cells import MISSING, fold
 from demur.manifest import Manifest
-from demur.models.trunks import NeckSize
-from demur.models.vision import Backbone, ImageTrunk, PixelTrunk, WholeImageTrunk
+from demur.models.trunks import Inputs, NeckSize
+from demur.models.vision import Backbone, ImageTrunk, Pixels, PixelTrunk, WholeImageTrunk
 from demur.outputs.maps import Map
 from demur.runtime.environment import require_extra
 from demur.runtime.threads import in_parallel
@@ -60,11 +61,13 @@ class ImageTask(Task):
         self.groups = groups_of("", files) if len(set(files)) < len(files) else None
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
-        instances = [{"image": self.paths[row], "box": self.boxes[row]} for row in rows]
-        read = self.input.rows(instances)
+        read = self.input.rows(list(map(self.instance, rows.tolist())))
         for at, problem in read.problems.items():
             raise DemurError(f"{self.places[rows[at]]}: {problem}")
         return read, self.truth(rows)
+
+    def instance(self, row: int) -> Json:
+        return {IMAGE: self.paths[row], "box": self.boxes[row]}
 
     def truth(self, rows: Indices) -> Floats:
         raise NotImplementedError
@@ -75,24 +78,31 @@ class ImageTask(Task):
     def build(self, rows: Indices, options: FitOptions) -> Architecture:
         height, width, masks = self.input.height, self.input.width, options.masks or 1
         throughout = options.dropout_rate if options.dropout_at != "head" else 0
-        backbone = options.backbone or DEFAULT_BACKBONE
-        stages = _pretrained(backbone, (height, width), options.pretrained)
         neck = neck_size(options, self.neck_width)
         try:
-            trunk = self.trunk(Backbone(stages, options.pretrained, throughout, masks), neck)
+            trunk = self.trunk(self.backbone(options, throughout), neck)
             with torch.no_grad():
                 trunk.eval()(torch.zeros(1, height, width, 3))
+        except DemurError:
+            raise
         except (RuntimeError, AssertionError, KeyError, ValueError) as error:
             advice = "--dropout-at head, " * bool(throughout)
             raise DemurError(
                 f"the backbone fails at {width} x {height} ({one_line(error, 200)}); "
                 f"try {advice}another --image-size or another --backbone"
             ) from error
-        trunk.foreign = options.backbone not in (None, DEFAULT_BACKBONE)
-        trunk.to(memory_format=torch.channels_last)
+        trunk.foreign = self.input.backbone != DEFAULT_BACKBONE
+        trunk.pyramid.to(memory_format=torch.channels_last)
         in_head = 4 * neck.width * neck.members * masks * self.layout.count
         in_trunk = BYTES_PER_PIXEL * height * width * (masks if throughout else 1)
         return Architecture(trunk, neck.members, trunk.width, max(in_head, in_trunk))
+
+    def backbone(self, options: FitOptions, dropout: float) -> Backbone:
+        name, size = options.backbone or DEFAULT_BACKBONE, self.input.shape[:2]
+        stages = _pretrained(name, size, options.pretrained).to(memory_format=torch.channels_last)
+        described = stages.feature_info.get_dicts(["module", "num_chs", "reduction"])
+        pixels = Pixels(stages.pretrained_cfg["mean"], stages.pretrained_cfg["std"])
+        return Backbone(stages, described, pixels, options.pretrained, dropout, options.masks or 1)
 
     def recipe(self, rows: int, options: FitOptions) -> Recipe:
         batch = min(rows, 32 if rows > 2_000 else 16)
@@ -103,6 +113,8 @@ class ImageTask(Task):
 
     def choose_input(self, options: FitOptions, boxed: bool, sizes: Floats) -> None:
         """`sizes` holds each window's width and height. Enlarging them would add nothing."""
+        if np.ndim(asked := options.image_size or SMALLEST_SIDE) or np.min(asked) < SMALLEST_SIDE:
+            raise DemurError(f"--image-size is the longer side, and at least {SMALLEST_SIDE}")
         usual = np.median(sizes, axis=0)
         longest = options.image_size or np.clip(usual.max(), SMALLEST_SIDE, LARGEST_DEFAULT_SIDE)
         backbone = options.backbone or DEFAULT_BACKBONE
@@ -145,7 +157,8 @@ def _takes(backbone: str, size: tuple[int, ...]) -> bool:
             stages(torch.zeros(1, 3, *size))
         except (RuntimeError, AssertionError):
             return False
-    return True
+    # A transformer silently drops the pixels that do not fill a patch.
+    return not any(side % stages.feature_info.reduction(0) for side in size)
 
 
 def _pretrained(name: str, size: tuple[int, ...], pretrained: bool) -> Any:
@@ -157,7 +170,11 @@ def _pretrained(name: str, size: tuple[int, ...], pretrained: bool) -> Any:
     elif ":" not in name and not timm.is_model(name):
         raise DemurError(f"--backbone: timm has no model {quoted(name)}; see timm.list_models()")
     try:
-        fixed = ":" not in name and timm.get_pretrained_cfg_value(name, "fixed_input_size")
+        # A transformer is built for one size. A folder's settings show only once it is built.
+        if ":" in name:
+            fixed = cast(Any, timm.create_model(name)).pretrained_cfg.get("fixed_input_size")
+        else:
+            fixed = timm.get_pretrained_cfg_value(name, "fixed_input_size")
         sized: dict[str, Any] = {"img_size": size} if fixed else {}
         return timm.create_model(name, pretrained=pretrained, features_only=True, **sized)
     except Exception as error:
@@ -241,7 +258,8 @@ class DepthTask(ListedImages):
             return table.labelled_rows(np.array(named))
 
         super().__init__(tables, list(map(labelled, tables)), using)
-        self.layout = Map(height=self.input.height, width=self.input.width, depth=True)
+        own = Map(height=self.input.height, width=self.input.width, depth=True)
+        self.layout = using.layout if isinstance(using, Manifest) else own  # type: ignore[assignment]
         self.target_names, self._maps = [maps.strip()], self.files(maps)
         markers = using.targets[0].missing if isinstance(using, Manifest) else ()
         markers += tables[0].options.markers
@@ -263,9 +281,9 @@ class DepthTask(ListedImages):
 
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
-    ) -> tuple[Tensor, Floats]:
+    ) -> tuple[Inputs, Floats]:
         """No zoom, which would change how far things seem."""
-        images, truth = self.batch(rows)
+        images, truth = cast(tuple[Tensor, Floats], self.batch(rows))
         maps, swapped = truth.reshape(len(rows), *self.layout.shape), rng.random(len(rows)) < 0.5
         for array in (images.numpy(), maps):
             array[swapped] = array[swapped, :, ::-1]

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError, errors_at, listed, quoted, suggestion
@@ -12,7 +11,7 @@ from demur.inputs.image import ImageInput
 from demur.io.coco import People
 from demur.io.images import Photo
 from demur.manifest import Manifest, Target
-from demur.models.trunks import NeckSize
+from demur.models.trunks import Inputs, NeckSize
 from demur.models.vision import REACH, Backbone, ImageTrunk, JointTrunk
 from demur.outputs.joints import Joints
 from demur.outputs.units import Units
@@ -65,7 +64,7 @@ class KeypointTask(ImageTask):
 
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
-    ) -> tuple[Tensor, Floats]:
+    ) -> tuple[Inputs, Floats]:
         def view(row: int) -> tuple[np.ndarray, Sequence[float]]:
             return self.input.view(Photo(self.paths[row]), self.boxes[row], SURROUNDINGS)
 

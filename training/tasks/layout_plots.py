@@ -104,8 +104,8 @@ def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure
         )
         for at, axes in enumerate(line):
             if isinstance(model.manifest.input, ImageInput) and read.windows is not None:
-                x, y, half, _ = read.windows[at]
-                axes.imshow(read.values[at], extent=(x - half, x + half, y + half, y - half))
+                x, y, across, down = read.windows[at]
+                axes.imshow(read.values[at], extent=(x - across, x + across, y + down, y - down))
                 axes.autoscale(False)
             else:
                 axes.set_aspect("equal", "datalim")

@@ -1,7 +1,6 @@
 """3D poses without images. A virtual camera makes the 2D joints that the model lifts to 3D."""
 
 import os
-import zipfile
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from torch import Tensor
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError, quoted, suggestion
 from demur.inputs.columns import Rows
-from demur.inputs.tensors import TensorInput
+from demur.inputs.tensors import TensorInput, read_archive
 from demur.manifest import Manifest, Target
-from demur.models.tensors import PoseBody
+from demur.models.bodies import PoseBody
 from demur.outputs.joints import Joints
 from demur.outputs.units import Units
 from demur.training.data.loader import Say
@@ -41,7 +40,7 @@ class LiftingTask(TensorTask):
 
     def __init__(self, path: Any, manifest: Manifest | None, say: Say) -> None:
         self.label, self.target_names = os.fspath(path), list(AXES)
-        arrays = _arrays(self.label)
+        arrays = read_archive(self.label)
         joints = arrays.get("joints", np.zeros(0))
         if joints.shape[2:] != (3,) or joints.dtype.kind not in "fiu" or not joints.size:
             raise DemurError(f"{self.label} needs `joints`: [poses, joints, 3], with y up")
@@ -119,12 +118,3 @@ def _projected(joints: Floats, sizes: Floats, draws: Floats) -> tuple[np.ndarray
     joints_2d = joints_3d[..., :2] / sizes * distance / (distance + joints_3d[..., 2:] / sizes)
     noise = special.ndtri(draws[:, 4:].clip(1e-9)).reshape(joints_2d.shape)
     return (joints_2d + JITTER * noise).astype(np.float32), joints_3d
-
-
-def _arrays(path: str) -> dict[str, np.ndarray]:
-    try:
-        with np.load(path) as archive:
-            return dict(archive)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
-        why = getattr(error, "strerror", None) or "it is not a whole .npz file of plain arrays"
-        raise DemurError(f"{path}: {why}") from None

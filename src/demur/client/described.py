@@ -61,7 +61,7 @@ def gathered(
     targets = model.target_names if model else ["target"]
     layout = model.layout if model else Numbers()
     parts = model.parts if model else ("aleatoric", "epistemic")
-    shape = (*layout.shape, *[len(targets)] * (len(targets) > 1))
+    shape = layout.answer_shape(len(targets))
     codes = np.array(
         [REASONS.index(a.reason) if a.defer == bool(a.reason) else INVALID for a in answers],
         np.uint8,
@@ -69,7 +69,7 @@ def gathered(
     valid = np.flatnonzero(codes != INVALID).tolist()
     shapes = dict.fromkeys(("prediction", "lower", "upper", *parts), shape) | {"novelty": ()}
     if model and model.multivariate:
-        shapes |= {f"{part}_covariance": (*shape, len(targets)) for part in parts}
+        shapes |= {f"{part}_covariance": (*layout.shape, *[len(targets)] * 2) for part in parts}
     if model is None or model.targets[0].has_mean:
         shapes["mean"] = shape
     if query and query.quantiles:

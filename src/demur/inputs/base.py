@@ -181,9 +181,12 @@ class Input(Record):
         """The instances of data that is no table, such as a folder."""
         return None
 
-    def frame_instances(self, frame: "pl.DataFrame", column: str, folder: Path) -> list[Any]:
-        """The instances in a table. Any paths in it start at `folder`."""
-        return list(map(cell_numbers, frame[column].to_list()))
+    def frame_instances(self, frame: "pl.DataFrame", columns: list[str], folder: Path) -> list[Any]:
+        """The instances in a table, which spells `column_names` as `columns`.
+
+        Any paths in it start at `folder`.
+        """
+        return list(map(cell_numbers, frame[columns[0]].to_list()))
 
     @contextlib.contextmanager
     def open(self, data: Any, options: ReadOptions, bytes_each: int) -> Iterator[Source]:
@@ -193,12 +196,12 @@ class Input(Record):
         with open_listing(listing, data, options) as table:
             table.batches = in_small_batches(table.batches, bytes_each)
             with errors_at(table.label):
-                column = "" if listing else match_names([self.name], table.names)[0]
+                columns = [] if listing else match_names(self.column_names(), table.names)
 
             def instances(batch: "Batch") -> list[Any]:
                 if listing:
                     return [listing.instances[number - 1] for number in batch.numbers]
-                return self.frame_instances(batch.frame, column, options.image_folder(data))
+                return self.frame_instances(batch.frame, columns, options.image_folder(data))
 
             def read(batch: "Batch") -> Rows:
                 rows = self.rows(instances(batch))

@@ -66,7 +66,11 @@ class ImageInput(Input):
     name: str = IMAGE
     height: PositiveInt
     width: PositiveInt
-    boxed: bool = Field(description="Sees a square around a box, and not the whole image.")
+    boxed: bool = Field(description="Sees a window around a box, and not the whole image.")
+    box_margin: PositiveFloat = BOX_MARGIN
+    center_crop: PositiveFloat | None = Field(
+        default=None, description="Sees the middle: this share of the largest window that fits."
+    )
     narrowest: PositiveFloat = Field(default=1, description="Width over height, in training.")
     widest: PositiveFloat = 1
     backbone: str = ""
@@ -108,13 +112,18 @@ class ImageInput(Input):
         return photo.pixels(window.widened(wider), height, width), window
 
     def window(self, size: tuple[int, int], box: Box | None) -> Window:
-        width, height = size
+        """Unless it stretches the whole image, it has the shape of the model's input."""
+        (width, height), tall = size, self.height / self.width
         if not self.boxed:
             if box is not None:
                 raise DemurError("this model sees the whole image, so it takes no box")
-            return Window(width / 2, height / 2, width / 2, height / 2)
+            if self.center_crop is None:
+                return Window(width / 2, height / 2, width / 2, height / 2)
+            half = self.center_crop * min(width, height / tall) / 2
+            return Window(width / 2, height / 2, half, half * tall)
         if box is None:
-            return Window(width / 2, height / 2, max(size) / 2, max(size) / 2)
+            half = max(width, height / tall) / 2
+            return Window(width / 2, height / 2, half, half * tall)
         x, y, across, down = box
         inside = min(x + across, width) - max(x, 0), min(y + down, height) - max(y, 0)
         if (
@@ -126,8 +135,8 @@ class ImageInput(Input):
                 f"the box {[float(f'{side:g}') for side in box]} is tiny, or mostly outside the "
                 f"{width} x {height} image; give [x, y, width, height] in pixels"
             )
-        half = BOX_MARGIN * max(across, down) / 2
-        return Window(x + across / 2, y + down / 2, half, half)
+        half = self.box_margin * max(across, down / tall) / 2
+        return Window(x + across / 2, y + down / 2, half, half * tall)
 
     def encode(self, rows: Rows) -> Encoded[Tensors]:
         windows = np.ones((len(rows.values), 4)) if rows.windows is None else rows.windows
@@ -161,12 +170,11 @@ class ImageInput(Input):
 
         return list_images(data, options)
 
-    def frame_instances(self, frame: "pl.DataFrame", column: str, folder: Path) -> list[Any]:
+    def frame_instances(self, frame: "pl.DataFrame", columns: list[str], folder: Path) -> list[Any]:
         box = next((name for name in frame.columns if fold(name) in BOX_NAMES), None)
-        boxes = super().frame_instances(frame, box, folder) if box else [None] * len(frame)
-        images = [
-            listed_path(folder, c) if isinstance(c, str) else c for c in frame[column].to_list()
-        ]
+        boxes = super().frame_instances(frame, [box], folder) if box else [None] * len(frame)
+        cells = frame[columns[0]].to_list()
+        images = [listed_path(folder, c) if isinstance(c, str) else c for c in cells]
         return [{IMAGE: image, "box": box} for image, box in zip(images, boxes, strict=True)]
 
     def usage(self) -> str:
@@ -196,7 +204,8 @@ class ImageInput(Input):
         return 0
 
     def words(self) -> str:
-        part = "a square around the box" if self.boxed else "the whole image"
+        whole = "the middle of the image" if self.center_crop else "the whole image"
+        part = "a window around the box" if self.boxed else whole
         return f"{part}, at {self.width} x {self.height} pixels, through {self.backbone}"
 
     def to_store(self, instance: Any) -> tuple[Any, bytes | None]:

@@ -32,7 +32,6 @@ class Answerer:
         self.postprocessor = Postprocessor(targets, calibration)
         self.decider = Decider(policy)
         self._targets = [target.name for target in targets]
-        self._target_shape = (len(targets),) if len(targets) > 1 else ()
         self._columns, self._novelty_names = columns, novelty_names
         self._explainer = None if policy.drivers is None else Explainer(policy.drivers)
         # A budget ranks rows without regard to their age, so there it is never the reason.
@@ -51,7 +50,7 @@ class Answerer:
         causes = self._causes(outputs, estimate, codes, over) if np.count_nonzero(codes) else {}
         if outputs.unseen_cells is not None and np.count_nonzero(outputs.unseen_cells):
             self._name_unseen(outputs.unseen_cells, codes, causes)
-        shape = (len(codes), *outputs.layout.shape, *self._target_shape)
+        shape = (len(codes), *outputs.layout.answer_shape(len(self._targets)))
         return Predictions(
             self._targets,
             estimate.prediction.reshape(shape),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from demur.arrays import Flags, Floats
 from demur.errors import DemurError
@@ -30,6 +30,7 @@ class Joints(Layout):
     names: tuple[str, ...] = Field(min_length=1)
     skeleton: tuple[tuple[int, int], ...] = Field(default=(), description="Limbs, from 0.")
     in_pixels: bool = Field(default=False, description="Of the image that was sent.")
+    box_margin: PositiveFloat = Field(default=BOX_MARGIN, description="As the input's.")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,7 +41,9 @@ class Joints(Layout):
 
     def magnitude(self, values: Floats, windows: Floats | None) -> Floats:
         """In an image, that is the longer side of the person's box."""
-        return np.abs(values) if windows is None else windows[:, None, 2:3] * (2 / BOX_MARGIN)
+        if windows is None:
+            return np.abs(values)
+        return np.asarray(windows[:, None, 2:].max(axis=-1, keepdims=True) * (2 / self.box_margin))
 
     def covariance(self, variances: Floats) -> Floats | None:
         return variances[..., None] * np.eye(variances.shape[-1])

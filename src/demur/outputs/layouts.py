@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+from pydantic import Field, PositiveInt
 
 from demur.arrays import Flags, Floats
 from demur.errors import DemurError, quoted, suggestion
@@ -72,6 +73,10 @@ class Layout(Record):
         """Shares no factor with a row's length, so that the sampled pixels form a lattice."""
         least, length = math.ceil(self.count / MOST_SAMPLED), math.prod(self.shape[-1:])
         return next(s for s in itertools.count(least) if math.gcd(s, length) == 1)
+
+    def answer_shape(self, targets: int) -> tuple[int, ...]:
+        """Of one instance's prediction."""
+        return (*self.shape, targets) if targets > 1 else self.shape
 
     # Coordinates
 
@@ -155,7 +160,7 @@ class Layout(Record):
 
     def read_label(self, value: Any, targets: Sequence[NumberColumn], complete: bool) -> Floats:
         """[count, targets], with NaN for what was left out. A `complete` one has every target."""
-        shape = (*self.shape, *[len(targets)] * (len(targets) > 1))
+        shape = self.answer_shape(len(targets))
         try:
             label = np.array(value, float)
         except (ValueError, TypeError, OverflowError):
@@ -196,6 +201,18 @@ class Numbers(Layout):
     rows_at_once: ClassVar[int] = sys.maxsize
 
     kind: Literal["numbers"] = "numbers"
+    arranged: tuple[PositiveInt, ...] = Field(
+        default=(), description="The shape that an answer gives the targets, if not one list."
+    )
+
+    def answer_shape(self, targets: int) -> tuple[int, ...]:
+        return self.arranged or super().answer_shape(targets)
+
+    def interface(self) -> object:
+        return self.kind, self.arranged
+
+    def describe(self) -> Json:
+        return {"sites": self.model_dump(mode="json") if self.arranged else None}
 
     def per_site(self, by_row: np.ndarray) -> np.ndarray:
         return by_row
@@ -225,6 +242,8 @@ class Numbers(Layout):
         names, cells = [t.name for t in targets], value if isinstance(value, list) else [value]
         if isinstance(value, Mapping):
             cells = per_target(value, names, "value")
+        elif self.arranged and cells and isinstance(cells[0], list):
+            cells = super().read_label(value, targets, complete)[0].tolist()
         if len(cells) != len(targets):
             raise DemurError(f"value must have one number for each of {', '.join(names)}")
         label = np.array([[t.read(cell) for t, cell in zip(targets, cells, strict=True)]])

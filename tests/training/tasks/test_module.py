@@ -113,7 +113,7 @@ def test_any_head_goes_on_a_convolutional_trunk():
 def test_a_dense_model_is_wrapped_unchanged():
     module, fresh = nn.Conv2d(1, 1, 1), Blobs(50, 1, True)
     nn.init.constant_(module.weight, 2), nn.init.zeros_(module.bias)
-    model = demur.wrap(module, Blobs(200, 0, True), epochs=30, quiet=True)
+    model = demur.wrap(module, Blobs(200, 0, True), layout="map", epochs=30, quiet=True)
     result = model.predict(fresh[0][0])
     np.testing.assert_allclose(result.prediction, 2 * fresh[0][0], 1e-6)
     assert np.median(result.uncertainty) == pytest.approx(0.1, rel=0.15)
@@ -141,6 +141,14 @@ class Choosy(nn.Module):
         (lambda data: demur.train(data, backbone="resnet18"), "applies to images"),
         (lambda data: demur.wrap(nn.Linear(2, 3), data), r"gives \[3\]"),
         (lambda data: demur.wrap(Trained(), data, method="map"), "no dropout"),
+        (lambda data: demur.train(TensorDataset(*data, data[1])), "not an .input, target. pair"),
+        (lambda data: demur.train((data[0], torch.ones(300, 40, 40))), "layout='map'"),
+        (lambda data: demur.train(data, layout="joints"), "joints are"),
+        (lambda data: demur.wrap(nn.GRU(2, 1), data), r"output=\('prediction', None\)"),
+        (lambda data: demur.wrap(nn.Identity(), data, output="variance"), "must be above 0"),
+        (lambda data: demur.wrap(nn.Identity(), data, output="evidential"), "which is not"),
+        (lambda data: demur.wrap(nn.Identity(), data, output="heatmaps"), "layout='joints'"),
+        (lambda data: demur.wrap(Trained(), data, mean=0.5), "Pillow image"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_reason(attempt, words):

@@ -1,0 +1,269 @@
+"""A user's own torch Dataset, with their own module or without one."""
+
+import contextlib
+import functools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from demur.arrays import Floats, Indices
+from demur.errors import DemurError, listed
+from demur.inputs.base import Input
+from demur.inputs.columns import Column, NumberColumn, Rows
+from demur.inputs.image import IMAGE, ImageInput
+from demur.inputs.instances import KEY
+from demur.inputs.named import NamedImageInput, NamedInput, Part
+from demur.inputs.tensors import TensorInput, as_numpy
+from demur.manifest import Manifest, Target
+from demur.models.bodies import SMALL_INPUT, Signature
+from demur.outputs.joints import Joints
+from demur.outputs.layouts import Numbers
+from demur.training.data.labelled import Labelled
+from demur.training.options import FitOptions
+from demur.training.tasks import dataset_targets, transforms
+from demur.training.tasks.base import SAMPLE_ROWS, row_hash
+from demur.training.tasks.index_bounds import index_bounds
+from demur.training.tasks.items import Items, Key, is_image
+from demur.training.tasks.module import ModuleTask, UserModule
+from demur.training.tasks.module_images import image_input, pixels_for
+from demur.training.tasks.table import TableTask
+
+BYTES_AT_ONCE = 4 << 20
+# More targets than this would make an ensemble's evidence large and its pilot fit slow.
+MOST_TABLE_TARGETS = 64
+# A longer sequence of ids has one value throughout in the model's example.
+LONGEST_EXAMPLE = 8_192
+
+
+class DatasetTask(ModuleTask):
+    label = "the dataset"
+
+    def __init__(
+        self,
+        sources: list[Any],
+        user: UserModule | None,
+        names: Sequence[str],
+        using: FitOptions | Manifest,
+    ) -> None:
+        """`using` is the options for a new model, or the manifest of an existing one."""
+        self.user, is_new = user, isinstance(using, FitOptions)
+        if isinstance(using, Manifest):
+            names = [target.name for target in using.targets]
+        self._items = Items(sources, names, several=user is not None or not is_new)
+        self.numbers, self.fit_only = np.arange(len(self._items)), self._items.is_correction
+        shape = self._items.target_shape
+        if isinstance(using, Manifest):
+            self.layout, self.target_names = using.layout, list(names)
+            self._take_input_of(using)
+        else:
+            self.layout, self.target_names = dataset_targets.described(shape, using.layout, names)
+            signature = self._choose_input(using)
+        row_bytes = sum(4 * math.prod(part.shape) for part in self._parts) + 128 * math.prod(shape)
+        self.rows_at_once = int(np.clip(BYTES_AT_ONCE // row_bytes, 4, 512))
+        with _same_draws():
+            if isinstance(using, FitOptions):
+                self._connect(signature, using)
+                self._describe_tensors()
+            self._survey(is_new)
+
+    @property
+    def is_table(self) -> bool:
+        """Its rows are a few numbers with plain targets, and there is no module."""
+        is_small = (
+            isinstance(self.input, TensorInput) and math.prod(self.input.shape) <= SMALL_INPUT
+        )
+        is_plain = isinstance(self.layout, Numbers) and len(self.target_names) <= MOST_TABLE_TARGETS
+        return is_small and is_plain and self.user is None
+
+    def read(self, rows: Indices) -> tuple[Rows, Floats]:
+        batches, truth = self._items.read(rows, self._keys)
+        instances = batches[0]
+        if isinstance(self.input, NamedInput):
+            names = self.input.column_names()
+            instances = [dict(zip(names, row, strict=True)) for row in zip(*batches, strict=True)]
+        elif self._parts[0].shape == (1,):
+            instances = [np.atleast_1d(value) for value in instances]
+        read = self.input.rows(instances)
+        for at, problem in sorted(read.problems.items()):
+            raise DemurError(problem.at(f"item {rows[at]} of the dataset"))
+        truth = truth.reshape(len(rows), *self.layout.axes, len(self.target_names))
+        return read, np.where(np.isfinite(truth), truth, np.nan).astype(np.float64)
+
+    def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
+        if self.wraps:
+            super().prepare(rows, groups, options)
+            return
+        truth = self.read(rows[: min(SAMPLE_ROWS, 16 * self.rows_at_once)])[1]
+        columns = truth.reshape(-1, truth.shape[-1]).T
+        self.targets = [
+            transforms.candidates(NumberColumn(name=name), values, options.transform)[0]
+            for name, values in zip(self.target_names, columns, strict=True)
+        ]
+        if isinstance(self.layout, Joints):
+            shared = {"scale": max(t.scale for t in self.targets), "floor": None, "cap": None}
+            self.targets = [target.model_copy(update=shared) for target in self.targets]
+
+    def _choose_input(self, options: FitOptions) -> Signature:
+        """The inputs go to the module as a DataLoader's batch of them would."""
+        first, takes = self._items.first, self.user.parameters if self.user else []
+        named = [p.name for p in takes if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        is_open = len(named) < len(takes)
+        keys, keywords = list(first), [key for key in first if isinstance(key, str)]
+        if keywords and set(named) & set(keywords) and not is_open:
+            keys = keywords = [key for key in keywords if key in named]  # type: ignore[assignment]
+        if not keys:
+            raise DemurError("item 0 of the dataset has no input")
+        fits = set(keywords) <= set(named) if keywords else len(keys) <= len(named)
+        packed = not fits and len(named) == 1
+        names = keywords or [*named[: len(keys) * fits]] or [f"input_{key}" for key in keys]
+        names = ["inputs"] if keys == [None] else names
+        images = [at for at, key in enumerate(keys) if is_image(first[key])]
+        if len(images) > 1:
+            raise DemurError("a model takes one image; give any others as tensors")
+        options.refuse_image_options(self.user is not None, has_image=bool(images))
+        self._keys: list[Key] = keys
+        self._set_parts(
+            [
+                image_input(self.user, options, False)
+                if at in images
+                else _tensor_input(name, first[key], alone=len(keys) == 1)
+                for at, (name, key) in enumerate(zip(names, keys, strict=True))
+            ]
+        )
+        return Signature(tuple(keywords), packed, next(iter(images), None))
+
+    def _take_input_of(self, manifest: Manifest) -> None:
+        model_input: Any = manifest.input
+        self.input, first = model_input, self._items.first
+        self._parts = (
+            list(model_input.parts) if isinstance(model_input, NamedInput) else [model_input]
+        )
+        self._keys = list(first)
+        if any(isinstance(key, str) for key in first):
+            image = next((key for key, value in first.items() if is_image(value)), IMAGE)
+            self._keys = [image if isinstance(p, ImageInput) else p.name for p in self._parts]
+            self._keys = list(first) if len(first) == len(self._parts) == 1 else self._keys
+        wanted = self.layout.answer_shape(len(self.target_names))
+        same_target = dataset_targets.fits(self._items.target_shape, wanted)
+        if len(self._keys) != len(self._parts) or not same_target:
+            raise DemurError("the dataset's inputs or targets have other shapes than the model's")
+
+    def _set_parts(self, parts: list[Part]) -> None:
+        self._parts, names = parts, [part.name for part in parts]
+        if KEY in names or len(set(names)) < len(names):
+            raise DemurError(
+                f"the inputs are {listed(names)}, and a request keeps {KEY!r} for the review queue "
+                f"and {IMAGE!r} for its picture; rename the input"
+            )
+        kind = NamedImageInput if any(isinstance(p, ImageInput) for p in parts) else NamedInput
+        self.input = kind(parts=tuple(parts)) if len(parts) > 1 else parts[0]
+
+    def _connect(self, signature: Signature, options: FitOptions) -> None:
+        """One input goes as float32, unless the module takes it only in its own type."""
+        pixels = None if signature.image is None else pixels_for(self.user, options)
+        own = self._parts
+        if isinstance(self.input, TensorInput) and self.input.dtype != "float32":
+            self._set_parts([self.input.model_copy(update={"dtype": "float32"})])
+            with contextlib.suppress(DemurError):
+                return self.connect(signature, pixels, options)
+            self._set_parts(own)
+        return self.connect(signature, pixels, options)
+
+    def _describe_tensors(self) -> None:
+        count = min(len(self), 4 * self.rows_at_once, 256)
+        read = self.read(np.linspace(0, len(self) - 1, count).astype(int))[0]
+        samples = list(self.input.encode(read).inputs.values())
+
+        @torch.no_grad()
+        def run(at: int, row: np.ndarray) -> None:
+            rows = [row if place == at else sample[0] for place, sample in enumerate(samples)]
+            # Two rows, since a module may squeeze a batch of one away.
+            pairs = {str(n): torch.from_numpy(np.stack([r, r])) for n, r in enumerate(rows)}
+            self.body.call(self.body.arguments(pairs))
+
+        parts = list(self._parts)
+        for at, (part, sample) in enumerate(zip(parts, samples, strict=True)):
+            if isinstance(part, TensorInput):
+                bounds = index_bounds(functools.partial(run, at), sample) if self.user else ()
+                parts[at] = part.model_copy(update={"bounds": bounds, "typical": _typical(sample)})
+        self._set_parts(parts)
+
+    def _survey(self, is_new: bool) -> None:
+        """Reads every item now, so that a bad one is not found an hour into the fit."""
+        hashes: list[int] = []
+        shapes: list[float] = []
+        for rows in self.parts(self.numbers):
+            read, truth = self.read(rows)
+            pairs = zip(read.values, truth, strict=True)
+            hashes += (row_hash(x.tobytes(), y.tobytes()) for x, y in pairs)
+            shapes += () if read.windows is None else list(np.divide(*read.windows.T[2:]))
+        self.row_hashes = np.array(hashes, np.uint64)
+        if shapes and is_new:
+            seen = {"narrowest": float(min(shapes)), "widest": float(max(shapes))}
+            self._set_parts(
+                [p.model_copy(update=seen) if isinstance(p, ImageInput) else p for p in self._parts]
+            )
+
+
+def _tensor_input(name: str, value: Any, alone: bool) -> TensorInput:
+    try:
+        array = np.asarray(as_numpy(value))
+    except (ValueError, TypeError, RuntimeError):
+        # Reading the item says what is wrong with it.
+        array = np.zeros(1)
+    own = array.dtype.name in ("bool", "uint8", "int32")
+    dtype: Any = array.dtype.name if own else "int64" if array.dtype.kind in "iu" else "float32"
+    return TensorInput(name=name, shape=array.shape or (1,) * alone, dtype=dtype)
+
+
+def _typical(sample: np.ndarray) -> tuple[float, ...]:
+    """A blend of the rows, since the model file may hold none of them."""
+    rows = sample.reshape(len(sample), -1).astype(np.float64)
+    if sample.dtype.kind == "f":
+        means = rows.mean(axis=0) if rows.shape[1] <= SMALL_INPUT else [rows.mean()]
+        return tuple(float(f"{mean:.7g}") for mean in means)
+    rows = rows if rows.shape[1] <= LONGEST_EXAMPLE else rows.reshape(-1, 1)
+    return tuple(np.quantile(rows, 0.5, axis=0, method="higher").tolist())
+
+
+class ArrayTask(TableTask):
+    """Small arrays with no module: fitted as a table's columns, and served as a tensor."""
+
+    def __init__(
+        self, dataset: DatasetTask, columns: list[Column], targets: list[Target] | None = None
+    ) -> None:
+        """`columns` and `targets` are an existing model's."""
+        self._tensor, (read, truth) = dataset.input, dataset.read(dataset.numbers)
+        values = read.values.reshape(len(truth), -1).astype(np.float64)
+        # Padded, because the encoder orders columns by name.
+        names = (f"input_{at:0{len(str(values.shape[1]))}}" for at in range(values.shape[1]))
+        columns = columns or [NumberColumn(name=name) for name in names]
+        named = [NumberColumn(name=name) for name in dataset.target_names]
+        rest = dataset.numbers, dataset.grouped_by, dataset.fit_only
+        # A tensor holds only numbers, so none of its columns may become a category.
+        numeric = [column.name for column in columns]
+        table = Labelled(dataset.label, columns, values, named, truth, *rest, numeric=numeric)
+        super().__init__(table, targets)
+        self.layout = dataset.layout
+
+    def served_input(self) -> Input:
+        changes = {"table": self.input, "typical": tuple(self.input.example.values())}
+        return self._tensor.model_copy(update=changes)
+
+
+@contextlib.contextmanager
+def _same_draws() -> Iterator[None]:
+    """Random augmentation inside a dataset must not make it look like another one."""
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng([]):
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
