@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 from demur.local_server import local_server
+from tests.environments import link_dependencies
 from tests.helpers import ORDINARY, ROOT, assert_one_line_failure, call
 
 SOURCES = ("src", "models", "service", "training")
@@ -17,9 +18,9 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
         assert done.returncode == 0 or not check, done.stderr
         return done
 
-    def install(requirement):
+    def install(*arguments):
         pins = ROOT / "requirements-dev.txt"
-        run(python, "-m", "pip", "install", "--no-compile", "-c", pins, requirement)
+        run(python, "-m", "pip", "install", "--no-compile", "-c", pins, *arguments)
 
     def accepts(model):
         with local_server([model], command=[str(demur)]) as server:
@@ -48,6 +49,9 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
     with zipfile.ZipFile(wheel) as archive:
         assert sum(name.startswith("demur/") for name in archive.namelist()) == len(sources)
     run(sys.executable, "-m", "venv", "env")
+    (site,) = (tmp_path / "env").glob("lib/*/site-packages")
+    install(wheel, "--no-deps")
+    link_dependencies("demur", "", site)
     install(wheel)
     train = demur, "train", folder / "braking.csv", "--out", "new.onnx", "--epochs", 20
     assert_one_line_failure(run(*train, check=False), "torch", '".[train]"')
@@ -56,6 +60,7 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
         ",defer," in run(demur, "predict", folder / "braking.onnx", folder / "braking.csv").stdout
     )
 
+    link_dependencies("demur", "train", site)
     install(f"{wheel}[train]")
     run(*train)
     assert accepts(tmp_path / "new.onnx")
@@ -66,7 +71,7 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
     run(demur, "evaluate", "new.onnx", folder / "braking.csv", "--report", "report.html")
     assert "Choose a threshold" in (tmp_path / "report.html").read_text()
 
-    (metadata,) = (tmp_path / "env").glob("lib/*/site-packages/onnxruntime*.dist-info")
+    (metadata,) = site.glob("onnxruntime*.dist-info")
     other = "onnxruntime" if "gpu" in metadata.name else "onnxruntime_gpu"
     shutil.copytree(metadata, metadata.with_name(f"{other}-1.0.dist-info"))
     assert_one_line_failure(run(demur, "inspect", "new.onnx", check=False), "pip uninstall")
