@@ -12,7 +12,7 @@ from demur.simulated import braking
 
 SEEDS = 5
 # Each table's rows to train on, and its tolerance.
-TABLES = {"braking": (2_000, 6), "concrete": (700, 15), "power": (1_500, 8)}
+TABLES = {"braking": (2_000, 3), "concrete": (700, 12), "power": (1_500, 7)}
 
 
 def rows(name: str, folder: Path) -> pl.DataFrame:
@@ -38,10 +38,14 @@ def main() -> None:
     for name, (count, tolerance) in TABLES.items():
         table = rows(name, folder)
         train, test = table.head(count), table.tail(-count)
-        models = [fitted(name, train, seed, tolerance=tolerance, risk=0.1) for seed in range(SEEDS)]
-        budgets = [demur.calibrate(m, train, review_budget=0.1, quiet=True) for m in models]
+        # With a tolerance, a fit holds out enough rows for either policy.
+        fits = [fitted(name, train, seed, tolerance=1e6, risk=0.1) for seed in range(SEEDS)]
+        budgets, certified = (
+            [demur.calibrate(model, train, quiet=True, **policy) for model in fits]
+            for policy in ({"review_budget": 0.1}, {"tolerance": tolerance})
+        )
         starved = fitted(f"{name}-starved", train.head(count // 5), 0)
-        pairs = [list(itertools.permutations(each, 2)) for each in (budgets, models)]
+        pairs = [list(itertools.permutations(each, 2)) for each in (budgets, certified)]
         pairs.append([(model, starved) for model in budgets])
         lines.append([name, f"{count:,}", f"{len(test):,}", *(failed(p, test) for p in pairs)])
     header = ["Table", "Trained on", "Compared on", "Another seed", "The same, certified"]

@@ -152,3 +152,12 @@ def test_standard_input_and_output(folder):
     answer = json.loads(done.stdout)
     assert (answer["id"], answer["defer"]) == ("007", False)
     assert done.stderr == "Scored 1 rows, and deferred 0.\n"
+
+
+def test_many_rows_read_their_categories_as_few_do(model, fresh):
+    spellings = pl.Series(["dry", " Wet", "snow", "ash", None, "NA"] * 20)
+    rows = fresh.head(len(spellings)).with_columns(surface=spellings)
+    marked = model.manifest.input.with_markers(("wet",))
+    for model_input in (model.manifest.input, marked):
+        few = [model_input.read(part).values for part in rows.iter_slices(6)]
+        np.testing.assert_array_equal(model_input.read(rows).values, np.concatenate(few))

@@ -188,12 +188,14 @@ def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iter
     names = [str(at) for at in range(width)]
     schema = dict.fromkeys(names, pl.String)
     number, bytes_read, size = 1, 0, path.stat().st_size
+    has_quotes = _has_quotes(path)
     with pyarrow.csv.open_csv(
         str(path),
         pyarrow.csv.ReadOptions(use_threads=False, block_size=BLOCK_BYTES, column_names=names),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter,
-            newlines_in_values=True,
+            quote_char='"' if has_quotes else False,
+            newlines_in_values=has_quotes,
             ignore_empty_lines=False,
             invalid_row_handler=set_aside,
         ),
@@ -216,7 +218,7 @@ def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iter
                 regular = np.delete(np.arange(len(frame) + len(odd)), list(odd))
                 frame = pl.concat([frame, mended])[np.argsort(np.r_[regular, list(odd)])]
             texts = [] if block is None else list(map(_text, block.columns))
-            if any(b"\n" in text for text in texts):
+            if has_quotes and any(b"\n" in text for text in texts):
                 _refuse_swallowed_rows(frame, number, delimiter)
             if odd or any(b"'" in text for text in texts):
                 frame = pl.DataFrame([unescaped(column) for column in frame])
@@ -224,6 +226,12 @@ def _raw_batches(path: Path, delimiter: str, width: int, header: Header) -> Iter
             broken = {row: why for row, (_, why) in odd.items() if why}
             yield Batch(frame, np.arange(len(frame)) + number, broken, min(1, bytes_read / size))
             number += len(frame)
+
+
+def _has_quotes(path: Path) -> bool:
+    """Without any, Arrow finds the ends of the rows far sooner."""
+    with path.open("rb") as file:
+        return any(b'"' in block for block in iter(lambda: file.read(1 << 16), b""))
 
 
 def _mend(

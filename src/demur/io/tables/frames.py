@@ -5,6 +5,7 @@ defines what it means.
 """
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -15,7 +16,15 @@ import polars as pl
 
 from demur.arrays import Floats
 from demur.errors import DemurError, quoted
-from demur.inputs.columns import Column, DateColumn, NumberColumn, Problem, Rows, match_names
+from demur.inputs.columns import (
+    CategoryColumn,
+    Column,
+    DateColumn,
+    NumberColumn,
+    Problem,
+    Rows,
+    match_names,
+)
 from demur.inputs.instances import InstanceReader
 from demur.io.tables.cells import FURTHEST_SECONDS, PER_SECOND, Ambiguous, Unreadable
 from demur.io.tables.conventions import UNKNOWN, Conventions
@@ -45,6 +54,7 @@ class FrameReader:
         self.unreadable: dict[int, dict[int, Problem]] = {at: {} for at in lenient}
         self._table = table
         self._columns = [column.with_markers(options.markers) for column in columns]
+        self._levels: dict[int, pl.Enum] = {}
         self._read_cell = [functools.lru_cache(16_384, typed=True)(c.read) for c in self._columns]
 
     def read(self, batch: Batch) -> Rows:
@@ -57,7 +67,12 @@ class FrameReader:
         for at, (cells, convention) in enumerate(zip(series, conventions, strict=True)):
             column = self._columns[at]
             stored = cells.name in file.stored_numbers
-            quick = _quick_values(cells, column, None if stored else convention)
+            if isinstance(column, CategoryColumn) and _has_many_texts(cells, column):
+                if at not in self._levels:
+                    self._levels[at] = _levels(column)
+                quick = cells.cast(self._levels[at], strict=False).to_physical().cast(pl.Float64)
+            else:
+                quick = _quick_values(cells, column, None if stored else convention)
             values[at] = quick.to_numpy()
             if isinstance(column, NumberColumn) and column.blank_numbers:
                 values[at] = column.read_numbers(values[at])
@@ -136,6 +151,19 @@ def _plain(cells: pl.Series) -> pl.Series:
     if cells.dtype == pl.Duration:
         return cells.dt.total_microseconds() / 1e6
     return cells.cast(pl.String) if cells.dtype in (pl.Categorical, pl.Enum, pl.Null) else cells
+
+
+def _has_many_texts(cells: pl.Series, column: CategoryColumn) -> bool:
+    """Enough that listing the levels once costs less than reading each distinct cell."""
+    return cells.dtype == pl.String and len(cells) > 4 * len(column.levels) > 0
+
+
+def _levels(column: CategoryColumn) -> pl.Enum:
+    """Its levels as they are spelt, up to the first that is now read as something else."""
+    read = itertools.takewhile(
+        lambda pair: column.read(pair[1]) == pair[0], enumerate(column.levels)
+    )
+    return pl.Enum([level for _, level in read])
 
 
 def _quick_values(cells: pl.Series, column: Column, convention: str | None) -> pl.Series:
