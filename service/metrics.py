@@ -119,6 +119,7 @@ class Scrape(Collector):
         errors = CounterMetricFamily("demur_errors", "Error replies.", labels=[*LABELS, "status"])
         queued = GaugeMetricFamily("demur_queue_bytes", "Requests waiting.", labels=LABELS)
         info = GaugeMetricFamily("demur_model_info", "Always 1.", labels=by_version)
+        expected = GaugeMetricFamily("demur_expected_deferred_share", "Held out.", labels=LABELS)
         for batcher in self.registry.models.values():
             model, metrics, labels = batcher.model, batcher.metrics, batcher.metrics.labels
             for reason, count in zip(REASONS, metrics.by_code, strict=True):
@@ -126,6 +127,8 @@ class Scrape(Collector):
                     deferred.add_metric([*labels, reason], count)
             for status, count in metrics.errors.items():
                 errors.add_metric([*labels, str(status)], count)
+            if (held_out := model.manifest.held_out) is not None:
+                expected.add_metric(labels, held_out.deferred)
             queued.add_metric(labels, batcher.queued_bytes)
             info.add_metric([*labels, model.version, model.manifest.method, model.device], 1)
         for status, count in self.unrouted_errors.items():
@@ -135,5 +138,5 @@ class Scrape(Collector):
             reloads.add_metric([result], count)
         refused = len(self.registry.refused_files)
         yield GaugeMetricFamily("demur_model_files_refused", "Refused, and still there.", refused)
-        yield from (deferred, errors, queued, info, reloads, *self.reviews)
+        yield from (deferred, errors, queued, expected, info, reloads, *self.reviews)
         yield from ProcessCollector(registry=None).collect()

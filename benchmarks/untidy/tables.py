@@ -58,7 +58,7 @@ def known_noise(data: Path, case: str, seed: int) -> tuple[Pair, np.ndarray, np.
     return (pl.concat(train), frame.tail(2_000)), mean[-2_000:], noise[-2_000:]
 
 
-def dated(data: Path, table: str, cut: str) -> Pair:
+def dated_table(data: Path, table: str) -> pl.DataFrame:
     if table == "hour":
         frame = read(data / "as_published/hour.csv").drop("instant", "yr", "casual", "registered")
     elif table == "air":
@@ -77,6 +77,11 @@ def dated(data: Path, table: str, cut: str) -> Pair:
         )
     else:
         frame = read(data / f"untidy/{table}.csv")
+    return frame
+
+
+def dated(data: Path, table: str, cut: str) -> Pair:
+    frame = dated_table(data, table)
     days = frame.select(pl.selectors.date() | pl.selectors.datetime()).to_series().cast(pl.Date)
     first = datetime.date.fromisoformat(cut)
     last = first + datetime.timedelta(DATED[table][0])

@@ -33,14 +33,26 @@ groups:
         labels: {severity: warn}
         annotations:
           action: 'See which inputs /review flags. Mend the feed, or correct the cases and train again.'
+      - alert: DemurDeferralsChanged
+        expr: |-
+          abs(
+            sum by (model) (rate(demur_deferred_total[30m]))
+            / sum by (model) (rate(demur_predictions_total[30m]) - rate(demur_dry_run_predictions_total[30m]))
+            - max by (model) (demur_expected_deferred_share)
+          ) > 0.1
+          and sum by (model) (increase(demur_predictions_total[30m]) - increase(demur_dry_run_predictions_total[30m])) > 100
+        for: 15m
+        labels: {severity: warn}
+        annotations:
+          action: 'The cases differ from the held-out ones. See which reason has moved, and send real values to learn if it matters.'
       - alert: DemurPromiseBroken
         expr: |-
-          max by (model, version) (demur_audit_promise_broken) == 1
+          max by (model, version) (demur_drift_alarm) == 1
           and on (model, version) demur_model_info
-        for: 30m
+        for: 1m
         labels: {severity: page}
         annotations:
-          action: 'Accepted answers are worse than promised. Export the audits, then calibrate or train again.'
+          action: 'Outcomes refute the promise. /review says whether answers follow them. Train again on recent rows.'
       - alert: DemurAuditsUnanswered
         expr: |-
           max by (model, version) (demur_audits{state="unanswered"})

@@ -96,8 +96,8 @@ tests:
               action: "See which inputs /review flags. Mend the feed, or correct the cases and train again."
   - interval: 1m
     input_series:
-      - {series: 'demur_audit_promise_broken{model="m",version="new"}', values: 0+0x70}
-      - {series: 'demur_audit_promise_broken{model="m",version="old"}', values: 1+0x70}
+      - {series: 'demur_drift_alarm{model="m",version="new"}', values: 0+0x70}
+      - {series: 'demur_drift_alarm{model="m",version="old"}', values: 1+0x70}
       - {series: 'demur_model_info{model="m",version="new"}', values: 1+0x70}
     alert_rule_test:
       - eval_time: 1h
@@ -105,8 +105,8 @@ tests:
         exp_alerts: []
   - interval: 1m
     input_series:
-      - {series: 'demur_audit_promise_broken{model="m",version="new"}', values: 1+0x70}
-      - {series: 'demur_audit_promise_broken{model="m",version="old"}', values: 1+0x70}
+      - {series: 'demur_drift_alarm{model="m",version="new"}', values: 1+0x70}
+      - {series: 'demur_drift_alarm{model="m",version="old"}', values: 1+0x70}
       - {series: 'demur_model_info{model="m",version="new"}', values: 1+0x70}
     alert_rule_test:
       - eval_time: 1h
@@ -114,7 +114,7 @@ tests:
         exp_alerts:
           - exp_labels: {"model": "m", "version": "new", "severity": "page"}
             exp_annotations:
-              action: "Accepted answers are worse than promised. Export the audits, then calibrate or train again."
+              action: "Outcomes refute the promise. /review says whether answers follow them. Train again on recent rows."
   - interval: 1m
     input_series:
       - {series: 'demur_audits{model="m",version="v",state="unanswered"}', values: 15+0x70}
@@ -187,3 +187,26 @@ tests:
           - exp_labels: {"job": "demur", "severity": "warn"}
             exp_annotations:
               action: "The old model still serves, but a restart would fail. The log says why. Replace or remove the file."
+  - interval: 1m
+    input_series:
+      - {series: 'demur_deferred_total{model="m",reason="uncertain"}', values: 0+15x70}
+      - {series: 'demur_predictions_total{model="m"}', values: 0+300x70}
+      - {series: 'demur_dry_run_predictions_total{model="m"}', values: 0+200x70}
+      - {series: 'demur_expected_deferred_share{model="m"}', values: 0.1+0x70}
+    alert_rule_test:
+      - eval_time: 1h
+        alertname: DemurDeferralsChanged
+        exp_alerts: []
+  - interval: 1m
+    input_series:
+      - {series: 'demur_deferred_total{model="m",reason="uncertain"}', values: 0+25x70}
+      - {series: 'demur_predictions_total{model="m"}', values: 0+300x70}
+      - {series: 'demur_dry_run_predictions_total{model="m"}', values: 0+200x70}
+      - {series: 'demur_expected_deferred_share{model="m"}', values: 0.1+0x70}
+    alert_rule_test:
+      - eval_time: 1h
+        alertname: DemurDeferralsChanged
+        exp_alerts:
+          - exp_labels: {"model": "m", "severity": "warn"}
+            exp_annotations:
+              action: "The cases differ from the held-out ones. See which reason has moved, and send real values to learn if it matters."

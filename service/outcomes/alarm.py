@@ -10,7 +10,7 @@ import numpy as np
 
 from demur.arrays import Floats
 
-THRESHOLD = 300_000
+THRESHOLD = 1_000_000
 """A model that keeps its promise has at least this many outcomes, on average, to a false alarm."""
 ODDS_RATIOS = np.array([1.6, 2.8, 6, 16])
 """The changes that it looks for."""

@@ -74,8 +74,14 @@ class Promise(NamedTuple):
 
 
 def assess(
-    before: Monitor, manifest: Manifest, every: Evidence, load_audits: Callable[[], Evidence]
+    before: Monitor,
+    manifest: Manifest,
+    every: Evidence,
+    load_audits: Callable[[], Evidence],
+    corrected: bool = False,
 ) -> Monitor:
+    """Once values have been `corrected`, an alarm stands only if the outcomes raise it anew."""
+    state = msgspec.structs.replace(before, alarm=[]) if corrected else before
     promise, judged = Promise.of(manifest), [every]
     real = every[every.real > 0]
     sample = real[_fair(real.number)]
@@ -87,11 +93,11 @@ def assess(
         drawn = real[_fair(real.audit)]
         sample = drawn if _is_current(drawn, audits) else sample
     every, sample = every.distinct(), sample.distinct()
-    alarm = sorted({name for part in judged for name in _refuted(part.distinct(), promise, before)})
+    alarm = sorted({name for part in judged for name in _refuted(part.distinct(), promise, state)})
     adjustment, note = before.adjustment, UNFAIR
     if not alarm:
         adjustment = None
-    elif len(sample) and (adjustment is not None or _refuted(sample, promise, before)):
+    elif len(sample) and (adjustment is not None or _refuted(sample, promise, state)):
         adjustment = _adjust(sample, promise)
     if adjustment is not None and (is_fair or _is_current(sample, audits)):
         note = ""

@@ -1,5 +1,6 @@
 """The queries of keyed predictions, their outcomes and the monitors. Threads may share it."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -91,7 +92,8 @@ class OutcomeStore:
         before = Monitor(model, version) if stored is None else _MONITOR(stored)
         before.outcomes += sum(not outcome.repeat for outcome in new) - replaced
         audited = outcomes.c.audit.is_not(None)
-        monitor = assess(before, manifest, latest(), lambda: latest(audited, order="audit"))
+        audits = functools.partial(latest, audited, order="audit")
+        monitor = assess(before, manifest, latest(), audits, corrected=replaced > 0)
         connection.execute(sa.delete(monitors).filter_by(**identity))
         state = msgspec.json.encode(monitor).decode()
         connection.execute(sa.insert(monitors), identity | {"state": state})
