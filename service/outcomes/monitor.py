@@ -23,6 +23,8 @@ LATEST = 2_000
 """Outcomes that are read at all."""
 WINDOW, FEWEST = 300, 30
 """Outcomes that an adjustment follows."""
+RISK_WINDOWS = 100, 300, 1_000
+"""A threshold must hold in each: the first sees a change soon, and the last discounts luck."""
 MOST, EDGE = 0.55, 10
 """A fair sample answers this share of its period, and so do its last few outcomes."""
 # Held-out rows fix coverage only so well, so a little more than the promised rate is no drift.
@@ -177,7 +179,11 @@ def _adjust(sample: Evidence, promise: Promise) -> Adjustment:
     if (risk := promise.risk) is not None:
         served = sample[sample.accepted > 0]
         risk_aim = float(_aims(risk, served.missed, served.aims[:, -1], risk))
-        threshold = _threshold(sample.trials()[-WINDOW:], risk, risk_aim)
+        trials = sample.trials()
+        # It takes 1 / risk trials without a miss to support anything.
+        spans = [trials[-max(count, round(4 / risk)) :] for count in RISK_WINDOWS]
+        if any(span.missed.sum() > risk * len(span) for span in spans):
+            threshold = min(_supported(span, risk_aim) for span in spans)
     lower, upper = moves.round(4).tolist()
     content = lower, np.maximum(lower, upper).tolist(), threshold
     name = hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:8]
@@ -191,10 +197,8 @@ def _aims(wanted: float, misses: Floats, aimed: Floats, highest: float) -> Float
     return np.asarray(np.clip(wanted - mean, wanted / 4, highest))
 
 
-def _threshold(trials: Evidence, risk: float, aim: float) -> float | None:
-    """The loosest that the trials support, or 0. None while the model's own may stand."""
-    if trials.missed.sum() <= risk * len(trials):
-        return None
+def _supported(trials: Evidence, aim: float) -> float:
+    """The loosest threshold under which so few of the trials missed, or 0."""
     order = np.argsort(trials.score)
     scores, misses = trials.score[order], trials.missed[order].cumsum()
     supported = (misses + 1) / (np.arange(len(scores)) + 2) <= aim
