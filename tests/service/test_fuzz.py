@@ -74,7 +74,7 @@ def edited(content, changes):
 @seeded
 @given(st.lists(instances, min_size=1, max_size=3))
 def test_the_quick_and_the_general_decoder_agree(model, rows):
-    codec, body = InstancesCodec(model), {"instances": rows, "parameters": {"on_invalid": "defer"}}
+    codec, body = InstancesCodec(model, True), {"instances": rows, "parameters": {"on_invalid": "defer"}}
     # An unknown key sends a request to the general decoder.
     quick, general = (
         [
@@ -92,7 +92,7 @@ def test_the_quick_and_the_general_decoder_agree(model, rows):
 @given(edits)
 def test_damaged_json(model, changes):
     body = json.dumps({"instances": [ORDINARY | {"key": "k"}, list(ORDINARY.values())]}).encode()
-    reply = answered(model, InstancesCodec(model), edited(body, changes))
+    reply = answered(model, InstancesCodec(model, True), edited(body, changes))
     assert ("error" in json.loads(reply.body)) == (reply.status != 200)
 
 
@@ -158,7 +158,7 @@ def test_damaged_images(pose, kind, changes, reach, kept):
     content = saved(PICTURE, kind, exif=EXIF)
     body = content[: int(kept * len(content))]
     body = edited(body, [(at % reach, *rest) for at, *rest in changes])
-    reply = answered(pose, InstancesCodec(pose), body)
+    reply = answered(pose, InstancesCodec(pose, True), body)
     if body == content:
         assert reply.status == 200
     elif (kept < 1 and not changes) or not pillow_reads(body):

@@ -22,7 +22,7 @@ INPUTS = [{"name": "inputs", "shape": [3, 3], "datatype": "FP64", "data": MATRIX
 
 
 def in_one_batch(model, *bodies):
-    codec = InstancesCodec(model)
+    codec = InstancesCodec(model, True)
     jobs = [Job(codec, {}, json.dumps(body).encode(), None, 0) for body in bodies]
     batches.answer(model, Capture(model, 1), jobs)
     return jobs
