@@ -22,9 +22,12 @@ from tests.postgres import Postgres
 
 ROUNDS, SECONDS, STORED, CLAIMS = 3, 2, 1_000_000, 300
 WORKLOADS = {
-    "1 row, 64 connections": (1, 64),
-    "32 rows, 16 connections": (32, 16),
-    "1,000 rows, 4 connections": (1_000, 4),
+    "1 row, 64 connections": (1, 64, False),
+    "The same, with keys": (1, 64, True),
+    "1 row alone, with keys": (1, 1, True),
+    "32 rows, 16 connections": (32, 16, False),
+    "1,000 rows, 4 connections": (1_000, 4, False),
+    "1,000 rows, with keys": (1_000, 4, True),
 }
 
 
@@ -43,11 +46,12 @@ def tenth_deferred(model: demur.Model, count: int) -> list[dict]:
 
 
 def rates(path: Path, rows: list[dict], *options: str) -> list[float]:
+    keyed = [row | {"key": uuid.uuid4().hex} for row in rows]
     with local_server([path, "--device", "cpu", *options]) as server:
         found = []
-        for size, connections in WORKLOADS.values():
+        for size, connections, has_keys in WORKLOADS.values():
             bodies = [
-                json.dumps({"instances": rows[at : at + size]}).encode()
+                json.dumps({"instances": (keyed if has_keys else rows)[at : at + size]}).encode()
                 for at in range(0, len(rows), size)
             ]
             found.append(
