@@ -32,7 +32,10 @@ def prepared(data: Path, case: str) -> tuple[Path, list[pl.DataFrame]]:
     earlier, later = frame.filter(~is_later), frame.filter(is_later)
     name = f"drift-{table}{'-dated' * is_dated}"
     options = {"tolerance": tolerance, "risk": RISK, "quiet": True}
-    trained(name, earlier if is_dated else earlier.drop(date), **options)
+    if not is_dated:
+        # Its rows are taken for independent, so its certificate is one that drift will break.
+        earlier, options = earlier.drop(date), options | {"split_by": "none"}
+    trained(name, earlier, **options)
     return RESULTS / f"{name}.onnx", later.partition_by(date, maintain_order=True)
 
 

@@ -109,6 +109,7 @@ class ReviewWriter:
     async def _count(self) -> Summary | None:
         started, settings = time.monotonic(), self.settings
         days = settings.retention_days * DAY, settings.audit_due_days * DAY
+        await self.kept.flushed()
         try:
             self._counted = await self.call(measure, self.store, *days)
             self._counted.outcomes = list(map(self.watch.as_served, self._counted.outcomes))

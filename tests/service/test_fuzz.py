@@ -74,7 +74,10 @@ def edited(content, changes):
 @seeded
 @given(st.lists(instances, min_size=1, max_size=3))
 def test_the_quick_and_the_general_decoder_agree(model, rows):
-    codec, body = InstancesCodec(model, True), {"instances": rows, "parameters": {"on_invalid": "defer"}}
+    codec, body = (
+        InstancesCodec(model, True),
+        {"instances": rows, "parameters": {"on_invalid": "defer"}},
+    )
     # An unknown key sends a request to the general decoder.
     quick, general = (
         [

@@ -12,6 +12,7 @@ from demur.service.jobs import Job
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import InferenceCodec
 from demur.service.reviews.capture import Capture
+from demur.service.settings import Settings
 from tests.helpers import ORDINARY, ROOT, WILD, call, plane
 from tests.postgres import free_port
 
@@ -24,7 +25,7 @@ INPUTS = [{"name": "inputs", "shape": [3, 3], "datatype": "FP64", "data": MATRIX
 def in_one_batch(model, *bodies):
     codec = InstancesCodec(model, True)
     jobs = [Job(codec, {}, json.dumps(body).encode(), None, 0) for body in bodies]
-    batches.answer(model, Capture(model, 1), jobs)
+    batches.answer(model, Capture(model, Settings(audit_share=1), {}), jobs)
     return jobs
 
 
