@@ -11,7 +11,7 @@ from demur.errors import DemurError
 from demur.io.files import PathLike, check_destination
 from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
-from demur.manifest import AnyInput, AnyLayout, Manifest, Training
+from demur.manifest import AnyInput, AnyLayout, Leakage, Manifest, Training
 from demur.methods import METHODS
 from demur.model import Graph, Model
 from demur.options import Device
@@ -38,6 +38,7 @@ from demur.training.sealing import with_manifest
 from demur.training.tasks.base import Task, row_hash
 from demur.training.tasks.detect import open_for_training
 from demur.training.tasks.module import UserModule
+from demur.training.tasks.unaided import own_error
 
 # Before a fit this long, the export is tried, so that a layer which ONNX lacks fails at once.
 WORTH_A_TRIAL = 1_500
@@ -77,7 +78,7 @@ def _train(
     quiet = quiet or not first
     device, _ = devices.choose(fitting.device)
     task = open_for_training(data, module, asked, fitting, reading, lambda t: notice(t, quiet))
-    made = {
+    made: dict[str, Any] = {
         "history": (provenance("wrap" if module and module.trained else "train", options, task),)
     }
     names, fitting = task.target_names, task.fit_options(fitting)
@@ -122,6 +123,10 @@ def _train(
                 repeat_share=repeats,
                 copy_share=fingerprint.copy_share(),
             )
+            if driver.network.trunk.fixed_predictions:
+                with progress_bar("Fitting without your model", quiet) as advance:
+                    errors = own_error(task, partition, groups, fitting, advance)
+                made["leakage"] = Leakage(own_error=errors)
             graph = _graph(driver, task, training, fitting) if first else None
         if graph is None:
             name = "model" if out is None else Path(out).stem

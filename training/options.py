@@ -55,6 +55,7 @@ class SplitOptions(Options, heading="Columns"):
 
 class ColumnOptions(SplitOptions, heading="Columns"):
     target: Names = _columns("What to predict.", usual="the last column")
+    prediction: Names = _columns("Another model's prediction of each target, to keep as it is.")
     ignore: Names = _columns("Columns to leave out.")
     categorical: Names = _columns("Columns whose values are labels, even if they are numbers.")
     numeric: Names = _columns("Columns to use as numbers, even if they look like ids or dates.")
@@ -71,7 +72,7 @@ class ColumnOptions(SplitOptions, heading="Columns"):
         return list(given) if paths else [given]
 
     def refuse(self, data: str, *options: str) -> None:
-        if given := [name for name in options if getattr(self, name)]:
+        if given := [name for name in ("prediction", *options) if getattr(self, name)]:
             raise DemurError(f"--{given[0]} names a table's columns, and does not apply to {data}")
 
 
@@ -176,6 +177,7 @@ class PolicyOptions(LimitOptions, heading="Intervals and deferral"):
     level: float | None = option(
         None, "Coverage of the intervals.", gt=0, lt=1, usual=DEFAULT_LEVEL
     )
+    new_rows: bool = option(False, "Affirm that these rows did not train the wrapped model.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

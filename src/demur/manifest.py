@@ -202,6 +202,15 @@ class Provenance(Record):
         return f"Made by {made}, on data {self.data_digest[:8]}, with {given or 'the defaults'}."
 
 
+class Leakage(Record):
+    """Whether the rows may have trained the wrapped model. Lists are per target."""
+
+    own_error: list[float] = Field(description="Mean absolute error of a fit without that model.")
+    error: list[float] = Field(default=[], description="The same of the model's predictions.")
+    suspected: bool = False
+    new_rows: bool = Field(default=False, description="The user affirmed that they did not.")
+
+
 class Manifest(Record):
     format: int = FORMAT
     method: str
@@ -217,6 +226,7 @@ class Manifest(Record):
     policy: Policy | None = None
     held_out: HeldOut | None = None
     history: tuple[Provenance, ...] = ()
+    leakage: Leakage | None = None
 
     @model_validator(mode="after")
     def _one_value_per_target(self) -> Self:

@@ -16,6 +16,7 @@ from demur.manifest import Manifest, check_seal
 from demur.options import Device, PerTarget
 from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs
+from demur.outputs.units import Units
 from demur.policy import Limits, check_defer_or_error, limits_for
 from demur.predictions import Predictions
 from demur.query import Query, query_for
@@ -36,6 +37,7 @@ class Graph:
         check_seal(content, self.runner.seal)
         self.runner.move_to(device)
         self.output_names = self.runner.served
+        self._units = Units(self.manifest.targets)
         self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
 
     def describe(self, name: str) -> dict[str, Any]:
@@ -54,7 +56,7 @@ class Graph:
             layout=self.layout,
             windows=windows,
             inputs=inputs,
-        )
+        ).anchored(self._units)
 
 
 class Model:

@@ -42,6 +42,8 @@ class Decider:
             centre, distribution = estimate.prediction, estimate.distribution
             allowed = self.allowed_error(centre, layout, distribution.windows)
             scores = distribution.rough_deviation(centre) * self._weights / allowed
+            if distribution.given is not None:
+                scores = np.hypot(scores, (distribution.rough_centre() - centre) / allowed)
         return layout.score(scores)
 
     def ranking(self, estimate: Estimate) -> Floats:

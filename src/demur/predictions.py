@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from demur.arrays import Codes, Flags, Floats, Indices
 from demur.manifest import interval_levels
 from demur.outputs.distribution import Distribution
+from demur.outputs.given import hold_given
 from demur.outputs.layouts import Layout
 from demur.policy import ACCEPTED, INVALID, REASONS, UNCERTAIN, Limits, exceeded
 from demur.query import Query
@@ -203,6 +204,7 @@ class Predictions:
         fields: dict[str, Any] = {}
         if query.level is not None:
             ends = distribution.quantiles(interval_levels(query.level))
+            hold_given(distribution, ends[0], ends[1], query.level)
             fields["lower"], fields["upper"] = ends.reshape(2, *shape)
         if query.quantiles is not None:
             values = np.moveaxis(distribution.quantiles(query.quantiles), 0, -1)
@@ -275,7 +277,7 @@ class Predictions:
 def _joined(parts: Sequence[Distribution]) -> Distribution:
     arrays: dict[str, Any] = {
         name: np.concatenate([getattr(part, name) for part in parts])
-        for name in ("location", "spread", "ladder", "windows")
+        for name in Distribution.BY_ROW
         if getattr(parts[0], name) is not None
     }
     return replace(parts[0], **arrays)

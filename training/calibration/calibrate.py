@@ -20,6 +20,7 @@ from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs
 from demur.text.progress import notice
 from demur.training.calibration.conformal import fit_calibration, fit_drift_rate
+from demur.training.calibration.leakage import check_leakage, leakage_refusal
 from demur.training.calibration.thresholds import fit_policy
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
@@ -102,6 +103,14 @@ def calibrate_and_save(
     calibrated = fit_calibration(targets, *rows, level, drift_rate=rate, new_group_scale=scale)
     policy, refusal = fit_policy(targets, *rows, calibrated, options, split)
     answerer = Answerer(targets, calibrated.final, policy)
+    if (leakage := manifest.leakage) is not None:
+        same_rows = bool(earlier and earlier.split and earlier.split.digest == split.digest)
+        predictions = answerer.postprocessor.estimate(held.outputs).prediction
+        affirmed = options.new_rows or (leakage.new_rows and same_rows)
+        leakage = check_leakage(leakage.own_error, predictions - held.truth, affirmed)
+        if leakage.suspected and not affirmed and policy.tolerance:
+            policy = policy.model_copy(update={"status": "uncertified"})
+            refusal = leakage_refusal(leakage)
 
     def score(rows: Indices) -> Floats:
         estimate = answerer.postprocessor.estimate(outputs_and_truth(graph, table, rows)[0])
@@ -109,7 +118,7 @@ def calibrate_and_save(
 
     policy = policy.model_copy(update={"drivers": table.drivers(score)})
     calibration = calibrated.final.model_copy(update={"split": split})
-    changes = {"targets": targets, "calibration": calibration, "policy": policy}
+    changes = {"targets": targets, "calibration": calibration, "policy": policy, "leakage": leakage}
     manifest = manifest.model_copy(update=changes)
     compared = cross_fit(manifest, held)
     figures = metrics.overall(compared)

@@ -56,7 +56,7 @@ def residuals(targets: Sequence[Target], outputs: Outputs, truth: Floats) -> Flo
     units = Units(targets)
     if targets[0].lopsided:
         places = np.random.default_rng(0).random(truth.shape)
-        return units.dequantise(truth, places) - outputs.location
+        return np.asarray(units.dequantise(truth, places) - outputs.location)
     residual = units.standardise(truth, outputs.windows) - outputs.location
     beyond = ((truth == units.cap) & (residual < 0)) | ((truth == units.floor) & (residual > 0))
     return np.where(beyond, 0.0, residual)

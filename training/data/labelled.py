@@ -1,8 +1,10 @@
 """Reads a table with targets: for a new model, or in the terms of an existing one."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -10,6 +12,7 @@ import polars as pl
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import CategoryColumn, Column, NumberColumn, match_names
+from demur.inputs.table import TableInput
 from demur.io.tables.cells import fold
 from demur.manifest import Target
 from demur.text.progress import say_some
@@ -38,6 +41,23 @@ class Labelled:
     """As they were given, without the targets or any corrections' files. Some may name groups."""
     numeric: Sequence[str] = ()
     """Inputs that were asked for as numbers."""
+    given: tuple[str, ...] = ()
+    """The inputs that hold another model's prediction of each target."""
+
+    @property
+    def predictions(self) -> Floats | None:
+        names = [column.name for column in self.columns]
+        return self.values[:, list(map(names.index, self.given))] if self.given else None
+
+    @property
+    def unexplained(self) -> Floats:
+        """What is left to learn: the targets, less any given predictions."""
+        return self.targets if (given := self.predictions) is None else self.targets - given
+
+    def without_predictions(self) -> Self:
+        kept = [at for at, column in enumerate(self.columns) if column.name not in self.given]
+        columns = [self.columns[at] for at in kept]
+        return replace(self, columns=columns, values=self.values[:, kept], given=())
 
 
 def read_for_training(
@@ -45,6 +65,8 @@ def read_for_training(
 ) -> Labelled:
     table, frame, say = loaded.table, loaded.batch.frame, loaded.say
     targets, ignored, categorical, numeric, split_by = column_roles(loaded, asked)
+    given = _given_columns(loaded, asked, targets)
+    numeric += given
     kinds = dict.fromkeys(categorical, "category") | dict.fromkeys(numeric, "number")
     names = [*targets, *(name for name in table.names if name not in {*targets, *ignored})]
     if len(names) > MOST_COLUMNS:
@@ -66,7 +88,7 @@ def read_for_training(
     inputs = [n for n in names[len(targets) :] if n not in split_by or by_name[n].kind == "date"]
     drafts = [by_name[name] for name in targets + inputs]
     values, drafts = loaded.read(drafts, len(targets), ", --categorical or --ignore")
-    keep = loaded.labelled_rows(values[:, : len(targets)])
+    keep = loaded.labelled_rows(values[:, : len(targets)], _given(drafts, values, given))
 
     used, notices, rows = [], [], keep & ~loaded.fit_only
     for at, name in enumerate(inputs, len(targets)):
@@ -90,7 +112,8 @@ def read_for_training(
     parts, pairs = [values[np.ix_(keep, np.array(read))]], [(loaded, keep)]
     for source in more:
         added, _ = source.read([drafts[at] for at in read], len(targets))
-        kept = source.labelled_rows(added[:, : len(targets)])
+        predictions = _given([drafts[at] for at in read], added, given)
+        kept = source.labelled_rows(added[:, : len(targets)], predictions)
         parts.append(added[kept])
         pairs.append((source, kept))
     values = np.concatenate(parts) if more else parts[0]
@@ -106,7 +129,25 @@ def read_for_training(
         np.concatenate([source.fit_only[kept] for source, kept in pairs]),
         frame.drop(*targets, *loaded.marks).filter(keep),
         [name.strip() for name in numeric],
+        tuple(name.strip() for name in given),
     )
+
+
+def _given_columns(loaded: LoadedTable, asked: ColumnOptions, targets: Sequence[str]) -> list[str]:
+    given = column_types.find_columns(asked.prediction, loaded.table.names, "--prediction")
+    if given and len(given) != len(targets):
+        raise DemurError(
+            f"--prediction takes one column for each target, in the order {listed(targets)}"
+        )
+    for name in given:
+        if _draft(loaded, (), name, None).kind != "number":
+            raise DemurError(f"--prediction: the column {quoted(name)} does not hold numbers")
+    return given
+
+
+def _given(columns: Sequence[Column], values: Floats, given: Sequence[str]) -> Floats:
+    names = set(map(str.strip, given))
+    return values[:, [column.name in names for column in columns]]
 
 
 def _groups(sources: Sequence[tuple[LoadedTable, Flags]], name: str, option: str) -> Groups:
@@ -171,12 +212,12 @@ def _check_sentinels(
 
 
 def read_for_model(
-    loaded: LoadedTable, columns: Sequence[Column], fitted: Sequence[Target]
+    loaded: LoadedTable, model_input: TableInput, fitted: Sequence[Target]
 ) -> Labelled:
-    targets = [target.column for target in fitted]
+    targets, columns = [target.column for target in fitted], model_input.columns
     values, read = loaded.read([*targets, *columns], len(targets))
     _check_sentinels(loaded, read, values, None)
-    keep = loaded.labelled_rows(values[:, : len(targets)])
+    keep = loaded.labelled_rows(values[:, : len(targets)], _given(read, values, model_input.given))
     return Labelled(
         loaded.table.label,
         list(columns),
@@ -189,6 +230,7 @@ def read_for_model(
         loaded.batch.frame.drop(match_names([t.name for t in targets], loaded.table.names)).filter(
             keep
         ),
+        given=model_input.given,
     )
 
 
@@ -200,21 +242,24 @@ def column_roles(
     unbiased(loaded.fit_only, table.label, lambda text: None)
     roles = {
         option: column_types.find_columns(getattr(asked, option), table.names, f"--{option}")
-        for option in ("target", "ignore", "categorical", "numeric", "date")
+        for option in ("target", "ignore", "categorical", "numeric", "date", "prediction")
     }
     roles["ignore"] += loaded.marks
     roles["split-by"] = column_types.find_columns(asked.split_column, table.names, "--split-by")
     if len(roles["split-by"]) > 1:
         raise DemurError("--split-by takes one column")
     if not roles["target"]:
-        roles["target"] = [n for n in table.names if n not in (*roles["ignore"], never_target)][-1:]
+        others = *roles["ignore"], *roles["prediction"], never_target
+        roles["target"] = [name for name in table.names if name not in others][-1:]
         if not roles["target"]:
             raise DemurError(f"{table.label} has no column left to predict")
-    clashes = [("target", other) for other in ("ignore", "categorical", "date", "split-by")]
+    inputs_only = "ignore", "categorical", "date", "split-by"
+    clashes = [*itertools.product(("target", "prediction"), inputs_only), ("target", "prediction")]
     clashes += [("date", other) for other in ("ignore", "categorical", "numeric")]
     for one, other in (*clashes, ("categorical", "numeric"), ("ignore", "numeric")):
         if both := [name for name in roles[one] if name in roles[other]]:
             raise DemurError(f"{listed(both)} is given to both --{one} and --{other}")
+    del roles["prediction"]
     for name in roles.pop("date"):
         loaded.dates[name] = numeric_dates.as_date(loaded.batch.frame[name], loaded.options.markers)
     return list(roles.values())

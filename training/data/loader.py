@@ -153,12 +153,17 @@ class LoadedTable:
             f"The first is in {self.table.place(self.batch, min(problems))}."
         )
 
-    def labelled_rows(self, targets: Floats) -> np.ndarray:
+    def labelled_rows(self, targets: Floats, given: Floats | None = None) -> np.ndarray:
+        """`given` has any predictions that the rows must have too."""
         keep = ~np.isnan(targets).all(axis=1)
         if not keep.any():
             raise DemurError(f"{self.table.label}: no row has a target value")
         if not keep.all():
             self.say(f"Skipped {np.count_nonzero(~keep):,} rows without a target.")
+        if given is not None and (lacking := keep & np.isnan(given).any(axis=1)).any():
+            if not (keep := keep & ~lacking).any():
+                raise DemurError(f"{self.table.label}: no row has a target and its prediction")
+            self.say(f"Skipped {np.count_nonzero(lacking):,} rows without a prediction.")
         return np.asarray(keep)
 
     def groups(self, keep: np.ndarray, name: str, option: str) -> Groups:

@@ -32,7 +32,11 @@ def write_report(
         figures=figures,
         method=summary.method_line(model.manifest),
         policy=" ".join(
-            [*summary.split_lines(model.manifest), summary.policy_line(model.manifest)]
+            [
+                *summary.split_lines(model.manifest),
+                summary.policy_line(model.manifest),
+                *summary.leakage_lines(model.manifest),
+            ]
         ),
         overall=text.overall_lines(figures),
         few_rows=figures["rows"] < FEW_ROWS,

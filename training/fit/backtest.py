@@ -7,6 +7,7 @@ import torch
 
 from demur.arrays import Indices
 from demur.outputs.postprocess import Outputs
+from demur.outputs.units import Units
 from demur.text.progress import Advance
 from demur.training.data.splitting import FIT, SKIP, Partition
 from demur.training.fit.driver import Driver
@@ -33,6 +34,6 @@ def backtest(
             named = driver.measure()(*map(torch.from_numpy, inputs.values()))
         arrays = {name: named[name].numpy() for name in named.keys() & Outputs.CALIBRATED}
         arrays |= {"widening": np.ones(later.sum()), **context, "unseen_cells": None}
-        parts.append(Outputs(**arrays, novel_cells=novel_cells))
+        parts.append(Outputs(**arrays, novel_cells=novel_cells).anchored(Units(task.targets)))
     rows = np.concatenate([np.flatnonzero(later) for _, later in partition.backtests])
     return Outputs.join(parts).take(np.argsort(rows))

@@ -92,7 +92,7 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
     model_input, layout = manifest.input, manifest.layout
     if isinstance(model_input, TableInput):
         loaded = LoadedTable(data, reading, say).without_corrections()
-        table = read_for_model(loaded, model_input.columns, manifest.targets)
+        table = read_for_model(loaded, model_input, manifest.targets)
         return TableTask(table, manifest.targets)
     if isinstance(layout, Joints) and layout.in_pixels:
         if not is_coco(data):
@@ -138,6 +138,7 @@ def _image_table(
     targets, ignored, _, _, split_by = column_roles(loaded, asked, never_target=column)
     if column in ignored:
         return None
+    asked.refuse("images")
     is_depth = len(targets) == 1 and names_maps(frame[targets[0]])
     unused = [n for n in frame.columns if n not in (column, *targets, *ignored, *split_by)]
     beside: list[str] = []

@@ -28,7 +28,7 @@ from demur.training.data.partition import Dependence
 from demur.training.fit.novelty import fit_novelty
 from demur.training.options import FitOptions, SplitOptions
 from demur.training.tasks import table_split, transforms, unseen
-from demur.training.tasks.base import SAMPLE_ROWS
+from demur.training.tasks.base import SAMPLE_ROWS, Architecture
 from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.example_row import ordinary_instance
 
@@ -46,7 +46,7 @@ class TableTask(EncodedTask):
         self.target_names = [column.name for column in table.target_columns]
         self.fit_only, self._values = table.fit_only, table.values
         if targets is not None:
-            self.input, self.targets = TableInput(columns=table.columns), targets
+            self.input, self.targets = TableInput(columns=table.columns, given=table.given), targets
             self.row_hashes = self._hashes()
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
@@ -82,11 +82,20 @@ class TableTask(EncodedTask):
             transforms.candidates(column, values, options.transform)
             for column, values in zip(table.target_columns, table.targets[rows].T, strict=True)
         ]
+        if (given := table.predictions) is not None:
+            by_target = zip(candidates, table.targets[rows].T, given[rows].T, strict=True)
+            candidates = [transforms.around_given(*of_target) for of_target in by_target]
         self._encode(rows, groups, options.seed)
-        self.targets = transforms.choose(candidates, self, table.targets, rows, groups, options)
+        self.targets = transforms.choose(candidates, self, table, rows, groups, options)
         self._units, self.row_hashes = Units(self.targets), self._hashes()
         places = np.random.default_rng([options.seed, 1]).random(table.targets.shape)
-        self.standard = self._units.dequantise(table.targets, places)
+        self._anchor = np.zeros((len(self), 1)) if given is None else self._units.anchor(given)
+        self.standard = self._units.dequantise(table.targets, places) - self._anchor
+
+    def build(self, rows: Indices, options: FitOptions) -> Architecture:
+        built = super().build(rows, options)
+        built.trunk.fixed_predictions = bool(self.table.given)
+        return built
 
     def refitted(self, rows: Indices, groups: Indices, options: FitOptions) -> Self:
         past = copy.copy(self)
@@ -96,12 +105,12 @@ class TableTask(EncodedTask):
     def _encode(self, rows: Indices, groups: Indices, seed: int) -> None:
         table, fit = self.table, np.isin(np.arange(len(self)), rows)
         taught = fit if self.hidden is None else fit | self.hidden
-        ranks = normal_scores(np.where(taught[:, None], table.targets, np.nan))
+        ranks = normal_scores(np.where(taught[:, None], table.unexplained, np.nan))
         self._values = table.values.copy()
         columns, adjusted = column_stats.describe_all(table.columns, self._values, fit, ranks), None
         if (draft := Encoder(columns)).grouping is not None:
             columns, adjusted = column_stats.with_group_effects(draft, self._values, ranks)
-        self.input = TableInput(columns=columns)
+        self.input = TableInput(columns=columns, given=table.given)
         encoder, rng = self.input.encoder, np.random.default_rng(seed)
         if not encoder.width:
             raise DemurError(f"no column of {self.label} varies, so there is nothing to learn from")
@@ -122,13 +131,14 @@ class TableTask(EncodedTask):
         )
         if self.targets[0].lopsided:
             truth = self._units.dequantise(self.table.targets[rows], rng.random(truth.shape))
+            truth -= self._anchor[rows]
         return torch.from_numpy(inputs), truth
 
     def complete(self, network: Network, rows: Indices) -> None:
         encoder, values, inputs = self.input.encoder, self._values[rows], self._known[rows]
         columns = unseen.with_widening(network, encoder, values, inputs, self.standard[rows])
         example = ordinary_instance(network, encoder, values, inputs)
-        self.input = TableInput(columns=columns, example=example)
+        self.input = TableInput(columns=columns, example=example, given=self.table.given)
 
     def drivers(self, score: Callable[[Indices], Floats]) -> Drivers | None:
         encoder = self.input.encoder

@@ -165,7 +165,7 @@ def _pilot(table: Labelled, rows: Indices, seed: int) -> tuple[Singles, Floats] 
         for at, column in enumerate(table.columns)
         if len(getattr(column, "levels", ())) < dependence.FEWEST_LEVELS
     ]
-    values, ranks = table.values[:, used], normal_scores(table.targets)
+    values, ranks = table.values[:, used], normal_scores(table.unexplained)
     fit = np.isin(np.arange(len(values)), rows)
     described = column_stats.describe_all([table.columns[at] for at in used], values, fit, ranks)
     columns = [_without_trend(column) for column in described] or [NumberColumn(name="")]
@@ -202,7 +202,7 @@ def _candidates(table: Labelled) -> Iterator[Candidate]:
     inputs = {column.name: at for at, column in enumerate(table.columns)}
     for name, at in inputs.items():
         values = table.values[:, at]
-        if table.columns[at].kind == "number" and _may_be_an_id(values):
+        if table.columns[at].kind == "number" and name not in table.given and _may_be_an_id(values):
             yield Candidate(name, values.copy(), True, at)
     for cells in table.cells:
         place = inputs.get(name := cells.name.strip())
@@ -280,5 +280,5 @@ def _is_a_label(table: Labelled, group: Candidate, rows: Indices) -> bool:
     most = 0.25 + 2 / math.sqrt(level.max() + 1)
     return column_types.is_named_like_an_id(group.name) or all(
         dependence.adjacent(ranks, level) < most * dependence.intraclass(ranks, level)[0]
-        for ranks in np.nan_to_num(normal_scores(table.targets[rows][known])).T
+        for ranks in np.nan_to_num(normal_scores(table.unexplained[rows][known])).T
     )

@@ -12,6 +12,7 @@ from demur.manifest import Target, Transform
 from demur.methods import method_named
 from demur.outputs.units import Units
 from demur.training.data.column_stats import trimmed
+from demur.training.data.labelled import Labelled
 from demur.training.options import FitOptions
 from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.pilot import PilotTask
@@ -58,10 +59,26 @@ def candidates(column: NumberColumn, values: Floats, transform: str) -> list[Tar
     return found
 
 
+def around_given(choices: Sequence[Target], values: Floats, given: Floats) -> list[Target]:
+    """The same, standardised by the errors of a given prediction, which the graph then learns."""
+    known, found = ~np.isnan(values), []
+    for target in choices:
+        units = Units([target.model_copy(update={"center": 0, "scale": 1})])
+        errors = trimmed(units.standardise(values[known, None]) - units.anchor(given[known, None]))
+        if not errors.std():
+            raise DemurError(
+                f"the predictions of {quoted(target.name)} follow it exactly; "
+                "give rows that the model was not trained on"
+            )
+        spread = {"center": float(errors.mean()), "scale": float(errors.std())}
+        found.append(target.model_copy(update=spread))
+    return found
+
+
 def choose(
     candidates: Sequence[Sequence[Target]],
     task: EncodedTask,
-    truth: Floats,
+    table: Labelled,
     rows: Indices,
     groups: Indices,
     options: FitOptions,
@@ -70,13 +87,15 @@ def choose(
 
     Where even the winner's errors are lopsided, the targets get a ladder of quantiles.
     """
+    truth, given = table.targets, table.predictions
     may_be_lopsided = method_named(options.method).quantile_head and not options.multivariate
     targets, lopsided = [choices[0] for choices in candidates], False
     if may_be_lopsided or any(len(choices) > 1 for choices in candidates):
         every = [target for choices in candidates for target in choices]
         owner = np.repeat(np.arange(len(candidates)), [len(choices) for choices in candidates])
         units, values = Units(every), truth[:, owner]
-        pilot = PilotTask(task.inputs, task.waved, units.standardise(values))
+        anchor = 0 if given is None else units.anchor(given[:, owner])
+        pilot = PilotTask(task.inputs, task.waved, units.standardise(values) - anchor)
         residuals, widths, left_out = pilot.errors(rows, groups, options.seed)
         # Each candidate gets its best overall width, and a few wild rows do not decide.
         distances = np.minimum(np.square(residuals / widths), 25)[left_out]

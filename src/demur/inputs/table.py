@@ -36,6 +36,7 @@ from demur.inputs.columns import (
     CategoryColumn,
     Column,
     NumberColumn,
+    Problem,
     Rows,
     column_words,
     match_names,
@@ -45,6 +46,7 @@ from demur.inputs.instances import KEY, InstanceReader
 from demur.io.tables.options import ReadOptions
 
 MOST_LINES = 50
+NO_PREDICTION = "the prediction is missing"
 # A load test's numbers stay this share of their range from the example, so most are ordinary.
 JITTER, LOAD_TEST_ROWS = 0.02, 1_000
 
@@ -57,6 +59,9 @@ class TableInput(Input):
     columns: list[Column] = Field(min_length=1)
     example: dict[str, float | str | None] = Field(
         default_factory=dict, description="A made-up, ordinary row."
+    )
+    given: tuple[str, ...] = Field(
+        default=(), description="For each target, the column with another model's prediction."
     )
 
     @functools.cached_property
@@ -76,7 +81,18 @@ class TableInput(Input):
 
     def encode(self, rows: Rows) -> Encoded[Tensors]:
         inputs, novel, problems, context = self.encoder.encode(rows)
+        if self.given:
+            given = rows.values[:, self._given_places]
+            lacking = np.argwhere(np.isnan(given)).tolist()
+            problems = {
+                row: Problem(self.given[at], NO_PREDICTION) for row, at in lacking
+            } | problems
+            context = {**context, "given": given}
         return Encoded({GRAPH_INPUT: inputs}, novel, problems, context)
+
+    @functools.cached_property
+    def _given_places(self) -> list[int]:
+        return list(map(self.column_names().index, self.given))
 
     def column_names(self) -> list[str]:
         return [column.name for column in self.columns]
@@ -211,6 +227,7 @@ class TableInput(Input):
         lines = [
             f"  {column.name:{width}}  {column_words(column)}"
             + ", sometimes missing" * column.optional
+            + ", the given prediction" * (column.name in self.given)
             for column in self.columns
         ]
         if len(lines) <= MOST_LINES:
@@ -250,7 +267,8 @@ class TableInput(Input):
 
     def describe(self) -> Json:
         columns = [column.model_dump(mode="json", exclude={"effects"}) for column in self.columns]
-        return {"columns": columns, "example": self.example, "input": None}
+        given = {"prediction_columns": list(self.given)} if self.given else {}
+        return {"columns": columns, "example": self.example, "input": None} | given
 
     def by_name(self, stored: Any) -> Json:
         if isinstance(stored, list) and len(stored) == len(self.columns):

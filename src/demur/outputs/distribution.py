@@ -8,7 +8,7 @@ each level, as the held-out rows showed it.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -91,11 +91,14 @@ class Distribution:
     spread: Floats
     ladder: Floats | None
     windows: Floats | None
+    given: Floats | None = None
+    """Another model's predictions, in the targets' units."""
+
+    BY_ROW: ClassVar[tuple[str, ...]] = "location", "spread", "ladder", "windows", "given"
 
     def take(self, rows: Indices) -> Self:
-        ladder, windows = (None if a is None else a[rows] for a in (self.ladder, self.windows))
-        location, spread = self.location[rows], self.spread[rows]
-        return replace(self, location=location, spread=spread, ladder=ladder, windows=windows)
+        arrays: Any = {n: a[rows] for n in self.BY_ROW if (a := getattr(self, n)) is not None}
+        return replace(self, **arrays)
 
     def offsets(self, scores: Floats, weights: Floats | None = None) -> Floats:
         """[points, rows, any sites, targets]: the residuals with `scores`, [points, targets]."""
@@ -112,6 +115,20 @@ class Distribution:
 
     def quantiles(self, levels: Sequence[float] | Floats) -> Floats:
         return self.at(self.curve.scores(levels))
+
+    def row_quantiles(self, levels: Floats) -> Floats:
+        """At a level for each row and target."""
+        scores = np.column_stack([self.curve.scores(of)[:, at] for at, of in enumerate(levels.T)])
+        if self.ladder is None:
+            return self.units.restore(self.location + scores * self.spread)
+        offsets = np.einsum("rtk,tkr->rt", self.ladder, ladder_weights(scores))
+        return self.units.restore(self.location + offsets)
+
+    def rough_centre(self) -> Floats:
+        """In the targets' units, and without the curve."""
+        if self.ladder is None:
+            return self.units.restore(self.location.astype(float, copy=False), self.windows)
+        return moments(self._rungs(), _MASSES)[0]
 
     def rough_deviation(self, centre: Floats) -> Floats:
         """In the targets' units. The curve plays no part, so no held-out label does."""

@@ -18,11 +18,12 @@ from demur.outputs.distribution import (
     moments,
     widened,
 )
+from demur.outputs.given import keep_given
 from demur.outputs.layouts import Layout, Numbers
 from demur.outputs.units import Units
 
 _BY_SITE = ("location", "aleatoric", "epistemic", "ladder")
-_CONTEXT = ("unseen_cells", "widening", "new_group", "horizon")
+_CONTEXT = ("unseen_cells", "widening", "new_group", "horizon", "given")
 _BY_ROW = ("novelty", "input_novelty", "novel_cells", "windows", *_CONTEXT)
 # Moments are sums over quantiles this far apart, as logits, and no further out than this.
 # A smooth distribution needs few. One with steps and piles needs many.
@@ -42,7 +43,7 @@ class Outputs:
     CALIBRATED: ClassVar[tuple[str, ...]] = (*_BY_SITE, "novelty")
     """The graph's outputs that calibration needs."""
 
-    location: Singles
+    location: np.ndarray
     novelty: Singles
     aleatoric: Singles | None = None
     epistemic: Singles | None = None
@@ -60,11 +61,19 @@ class Outputs:
     new_group: Flags | None = None
     horizon: Floats | None = None
     """Seconds past the last training date."""
+    given: Floats | None = None
+    """Another model's predictions, which the answers keep. See `anchored`."""
     inputs: Mapping[str, np.ndarray] | None = None
     """Of the graph, to explain a deferral by."""
 
     def __len__(self) -> int:
         return len(self.location)
+
+    def anchored(self, units: Units) -> Self:
+        """The graph gives its location from any given prediction. This adds that, in float64."""
+        if self.given is not None:
+            self.location = self.location + units.anchor(self.given)
+        return self
 
     def take(self, rows: Indices) -> Self:
         problems = {new: self.problems[old] for new, old in enumerate(rows) if old in self.problems}
@@ -194,7 +203,7 @@ class Postprocessor:
         novelty = self._ranks.searchsorted(outputs.novelty) / len(self._ranks)
         if outputs.novel_cells is not None:
             novelty[outputs.novel_by_rule] = 1
-        return Estimate(
+        estimate = Estimate(
             values[0],
             mean,
             values[1],
@@ -210,6 +219,9 @@ class Postprocessor:
             distribution,
             outputs.new_group,
         )
+        if outputs.given is not None:
+            keep_given(estimate, outputs.given, self._calibration.level)
+        return estimate
 
     def _moments(
         self, values: Floats, spread: Floats, windows: Floats | None

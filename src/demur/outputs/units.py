@@ -27,6 +27,7 @@ class Units:
         self._rounded, self._lopsided = self.whole.any(), targets[0].lopsided
         self._floored = any(target.floor is not None for target in targets)
         self._capped = any(target.cap is not None for target in targets)
+        self._lowest = np.array([t.transform.low if t.transform else -np.inf for t in targets])
         self._transforms = [
             (at, PowerTransform(t.transform)) for at, t in enumerate(targets) if t.transform
         ]
@@ -41,6 +42,15 @@ class Units:
         values -= self.center
         values /= self.scale
         return values
+
+    def anchor(self, given: Floats) -> Floats:
+        """What a given prediction adds to the graph's location.
+
+        Below the training values a transform is steep, and a prediction there is only too low.
+        """
+        return np.asarray(
+            self.standardise(np.maximum(given, self._lowest)) + self.center / self.scale
+        )
 
     def dequantise(
         self, values: Floats, place: Floats | float, windows: Floats | None = None

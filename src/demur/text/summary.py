@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from demur.manifest import Manifest
+from demur.manifest import Leakage, Manifest
 from demur.methods import METHODS
 from demur.text.numbers import number
 
@@ -45,7 +45,9 @@ def method_line(manifest: Manifest) -> str:
     how = METHODS[manifest.method].summary if manifest.method in METHODS else "unknown method"
     what = ", ".join(targets) + manifest.layout.words()
     how += " and a ladder of quantiles" * manifest.targets[0].lopsided
-    return f"Predicts {what} with {manifest.method}: {how}, {passes}."
+    verb = "Predicts" if manifest.leakage is None else "Keeps your model's predictions of"
+    what += "" if manifest.leakage is None else ", and adds uncertainty"
+    return f"{verb} {what} with {manifest.method}: {how}, {passes}."
 
 
 def policy_line(manifest: Manifest) -> str:
@@ -151,7 +153,27 @@ def held_out_lines(manifest: Manifest) -> list[str]:
     for at, (name, scores) in enumerate(held.targets.items()):
         relative = "relative_error_accepted" in scores and _ranks_by_share(manifest, at)
         lines += score_lines(name, scores, calibration.level, relative)
-    return lines
+    return lines + leakage_lines(manifest)
+
+
+def leakage_words(leakage: Leakage) -> str:
+    pairs = [(e, own) for e, own in zip(leakage.error, leakage.own_error, strict=True) if own]
+    error, own = min(pairs, key=lambda pair: pair[0] / pair[1])
+    return (
+        "your model's predictions are far closer than demur's own fit to these rows can explain "
+        f"(MAE {number(error)} against {number(own)})"
+    )
+
+
+def leakage_lines(manifest: Manifest) -> list[str]:
+    if (leakage := manifest.leakage) is None or not leakage.suspected:
+        return []
+    if leakage.new_rows:
+        return [f"Note: {leakage_words(leakage)}. You affirmed that it was not trained on them."]
+    return [
+        f"Warning: {leakage_words(leakage)}. Either it is that much better, or it was trained on "
+        "these rows, and then every interval is too narrow."
+    ]
 
 
 def _ranks_by_share(manifest: Manifest, target: int) -> bool:
