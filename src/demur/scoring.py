@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from demur.arrays import Floats
 from demur.client.client import Client, Prepared, checked_parameters
 from demur.client.described import Described
 from demur.client.transport import is_url
@@ -27,13 +25,14 @@ from demur.io.tables.writing import format_of, open_writer
 from demur.keywords import takes
 from demur.model import Model, load
 from demur.options import QueryOptions, ScoreOptions
+from demur.outputs.frames import answer_columns, later_columns
 from demur.policy import REASONS
-from demur.predictions import COVARIANCES, PER_TARGET, Predictions
+from demur.predictions import Predictions
 from demur.query import Query
 from demur.runtime.threads import ahead
 from demur.text.progress import notice, progress_bar, say_some
 
-CLASH_PREFIX, VERSION = "model_", "model_version"
+CLASH_PREFIX = "model_"
 
 
 @dataclass
@@ -73,8 +72,8 @@ def score(options: ScoreOptions) -> Scored:
             loaded = model if isinstance(model, Model) else load(model, options.device)
             source = stack.enter_context(_local_answers(loaded, options))
         table, has_reviews = source.table, source.has_reviews
-        _refuse_clashes(table, usual := _answer_columns(source.empty, prefix, has_reviews))
-        later = _later_columns(source.empty, source.query)
+        _refuse_clashes(table, usual := answer_columns(source.empty, prefix, has_reviews))
+        later = later_columns(source.empty, source.query)
         wanted = [prefix + column.name for column in later]
         names = _free_names(wanted, [*table.names, *(column.name for column in usual)])
         for old, new in zip(wanted, names, strict=True):
@@ -84,8 +83,8 @@ def score(options: ScoreOptions) -> Scored:
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
         advance = stack.enter_context(progress_bar("Scoring", options.quiet))
         for batch, result in source.answers:
-            more = _like(later, _later_columns(result, source.query))
-            columns = _like(usual, _answer_columns(result, prefix, has_reviews))
+            more = _like(later, later_columns(result, source.query))
+            columns = _like(usual, answer_columns(result, prefix, has_reviews))
             columns += map(pl.Series.alias, more, names)
             frame = batch.frame.hstack(columns)
             parts = (
@@ -187,68 +186,10 @@ def _key_column(table: Table, key: str | None) -> str | None:
         raise DemurError(f"--key: no column {quoted(key)}; {hint}") from None
 
 
-def _answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list[pl.Series]:
-    targets = result.targets
-    numbers: dict[str, Any] = {}
-    for site, place in result.layout.column_prefixes().items():
-        for at, target in enumerate(targets):
-            for name in PER_TARGET:
-                values = getattr(result, name)
-                values = np.full(result.prediction.shape, np.nan) if values is None else values
-                if len(targets) > 1:
-                    numbers[f"{site}{target}_{name}"] = _by_target(result, values)[*place, at]
-                else:
-                    numbers[name] = values
-        for name in COVARIANCES:
-            if (matrices := getattr(result, name)) is not None:
-                for one, other in itertools.combinations(range(len(targets)), 2):
-                    pair = f"{site}{targets[one]}_{targets[other]}"
-                    numbers[f"{pair}_{name}"] = matrices[*place, one, other]
-    numbers["novelty"] = result.novelty
-    causes = result.cause_texts()
-    cause = pl.repeat(None, len(result), dtype=pl.String, eager=True).alias("cause")
-    columns = [
-        *(pl.Series(name, values, nan_to_null=True) for name, values in numbers.items()),
-        pl.Series("defer", result.defer),
-        pl.Series("reason", REASONS, pl.String).gather(result.codes),
-        cause.scatter(list(causes), list(causes.values())) if causes else cause,
-    ]
-    columns += [pl.Series("review_id", result.review_id.tolist(), pl.String)] if has_reviews else []
-    return [column.alias(prefix + column.name) for column in columns]
-
-
-def _later_columns(result: Predictions, query: Query | None) -> list[pl.Series]:
-    """They follow the other columns, whose positions then do not depend on the model or query."""
-    version = pl.repeat(result.version, len(result), dtype=pl.String, eager=True)
-    numbers = _distribution(result, query).items()
-    return [version.alias(VERSION), *(pl.Series(n, v, nan_to_null=True) for n, v in numbers)]
-
-
 def _like(header: list[pl.Series], columns: list[pl.Series]) -> list[pl.Series]:
     """A version that is swapped in may have other fields than those that the file began with."""
     given = {column.name: column for column in columns}
     return [given[c.name] if c.name in given else c.clear(len(columns[0])) for c in header]
-
-
-def _distribution(result: Predictions, query: Query | None) -> dict[str, Floats]:
-    fields = {"mean": result.mean}
-    if query and query.quantiles and result.quantiles is not None:
-        names = (f"quantile_{level}" for level in query.quantiles)
-        fields |= zip(names, np.moveaxis(result.quantiles, -1, 0), strict=True)
-    fields["probability_above"] = result.probability_above
-    given = {name: values for name, values in fields.items() if values is not None}
-    if len(result.targets) == 1:
-        return given
-    return {
-        f"{site}{target}_{name}": _by_target(result, values)[*place, at]
-        for name, values in given.items()
-        for site, place in result.layout.column_prefixes().items()
-        for at, target in enumerate(result.targets)
-    }
-
-
-def _by_target(result: Predictions, values: Floats) -> Floats:
-    return values.reshape(len(values), *result.layout.shape, len(result.targets))
 
 
 def _free_names(wanted: Sequence[str], present: Sequence[str]) -> list[str]:
