@@ -30,7 +30,7 @@ demur.train("a.csv", epochs="3")  # arg-type
 demur.wrap(torch.nn.Linear(1, 1), [], transform="cube")  # arg-type
 demur.calibrate(model, "a.csv", epochs=3)  # call-arg
 demur.evaluate(model, "a.csv", by=3)  # arg-type
-demur.score(model, "a.csv")  # call-arg
+demur.score(model)  # call-arg
 """
 
 
@@ -48,7 +48,7 @@ def test_mypy_catches_a_wrong_keyword_and_a_wrong_type(tmp_path):
     ("name", "command", "positional"),
     [
         ("train", "train", "data out"),
-        ("wrap", "train", "module data out"),
+        ("wrap", "wrap", "module data out"),
         ("calibrate", "calibrate", "model data out"),
         ("evaluate", "evaluate", "model data"),
         ("compare", "compare", "old new data"),

@@ -1,10 +1,12 @@
 """From labelled data to a model file."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
+from torch import nn
 
 from demur.collector import few_full_collections
 from demur.errors import DemurError
@@ -19,6 +21,7 @@ from demur.text.progress import notice, progress_bar
 from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
+from demur.training.data.pairs import as_table, is_pair
 from demur.training.data.partition import for_training, split_lines
 from demur.training.export import export
 from demur.training.fit import devices, distributed
@@ -37,13 +40,22 @@ from demur.training.provenance import provenance
 from demur.training.sealing import with_manifest
 from demur.training.tasks.base import Task, row_hash
 from demur.training.tasks.detect import open_for_training
+from demur.training.tasks.items import is_dataset
 from demur.training.tasks.module import UserModule
+from demur.training.tasks.onnx import OnnxTask, is_onnx, version_of
 from demur.training.tasks.unaided import own_error
 
 # Before a fit this long, the export is tried, so that a layer which ONNX lacks fails at once.
 WORTH_A_TRIAL = 1_500
 # The exported graph must agree with the network on real rows that take this much memory.
 PROBE_BYTES = 400_000
+NOT_A_GRAPH = (
+    "a {} cannot go into a model file as it is. With rows X, y that it was not trained on, write "
+    "`demur.train(X.assign(guess=model.predict(X)), y, prediction='guess')`, and send `guess` "
+    "with each instance. Or export it, as `theirs = skl2onnx.to_onnx(model, X[:1])` does, and "
+    "write `demur.wrap(theirs, X, y)`"
+)
+WithData = TypeVar("WithData", TrainOptions, WrapOptions)
 
 
 @takes(TrainOptions)
@@ -51,36 +63,59 @@ def train(options: TrainOptions) -> Model:
     """Fits, exports and calibrates a model, and saves it to `out` if that is given.
 
     `data` is a path, a pandas or Polars frame, a dict of columns, a list of dicts, or a torch
-    Dataset of (input, target) pairs. A copy of `trunk` turns a Dataset's inputs into features.
+    Dataset of (input, target) pairs. `train(X, y)` works too. A copy of `trunk` turns a Dataset's
+    inputs into features.
     """
     trunk = None if options.trunk is None else UserModule(options.trunk, False)
+    if trunk is None and not is_dataset(options.data):
+        options = _as_one_table(options)
     return _train(options.data, options.out, trunk, options)
 
 
 @takes(WrapOptions)
 def wrap(options: WrapOptions) -> Model:
-    """Adds uncertainty and a policy to a trained module, and leaves its predictions as they are.
+    """Adds uncertainty and a policy to a trained model, and leaves its predictions as they are.
 
-    `data` is a Dataset of (input, target) pairs that the module was not trained on.
+    `module` is a torch module, with a Dataset of (input, target) pairs, or an ONNX file, with a
+    table. The model must not have been trained on `data`.
     """
-    return _train(options.data, options.out, UserModule(options.module, True), options)
+    module: Any = options.module
+    if is_onnx(module):
+        options = _as_one_table(options)
+    elif hasattr(module, "predict") and not isinstance(module, nn.Module):
+        raise DemurError(NOT_A_GRAPH.format(type(module).__name__))
+    else:
+        module = UserModule(module, True)
+    return _train(options.data, options.out, module, options)
+
+
+def _as_one_table(options: WithData) -> WithData:
+    if not is_pair(options.data):
+        return options
+    named = options.target.split(",") if isinstance(options.target, str) else options.target
+    table, targets = as_table(options.data, named)
+    return replace(options, data=table, target=targets)
 
 
 @few_full_collections()
-def _train(
-    data: Any, out: PathLike | None, module: UserModule | None, options: TrainingOptions
-) -> Model:
+def _train(data: Any, out: PathLike | None, module: Any, options: TrainingOptions) -> Model:
+    """`module` is a UserModule, an ONNX model or None."""
     asked, policy, quiet = options, options, options.quiet
     fitting, reading = options.only(FitOptions), options.only(ReadOptions)
     first = distributed.rank() == 0
     if out is not None and first:
-        check_destination(out, data, *asked.more)
+        check_destination(out, data, module, *asked.more)
     quiet = quiet or not first
     device, _ = devices.choose(fitting.device)
-    task = open_for_training(data, module, asked, fitting, reading, lambda t: notice(t, quiet))
-    made: dict[str, Any] = {
-        "history": (provenance("wrap" if module and module.trained else "train", options, task),)
-    }
+    say = functools.partial(notice, quiet=quiet)
+    task: Task
+    if is_onnx(module):
+        task = OnnxTask(module, data, options, say)
+        record = provenance("wrap", options, task, version_of(module))
+    else:
+        task = open_for_training(data, module, asked, fitting, reading, say)
+        record = provenance("wrap" if module and module.trained else "train", options, task)
+    made: dict[str, Any] = {"history": (record,)}
     names, fitting = task.target_names, task.fit_options(fitting)
     if fitting.multivariate and len(names) < 2:
         raise DemurError("--multivariate needs two or more targets")

@@ -46,7 +46,7 @@ def export(network: Network, inputs: Inputs) -> onnx.ModelProto:
         why = one_line(error.__cause__ or error)
         raise DemurError(f"torch cannot export this network to ONNX: {why}") from error
     model: onnx.ModelProto = program.model_proto
-    _strip_notes(model.graph)
+    strip_notes(model.graph)
     _match_ranks_of_constants(model.graph)
     del model.graph.value_info[:]
 
@@ -68,13 +68,13 @@ def _without_stack_traces() -> Iterator[None]:
         config.do_not_emit_stack_traces = before
 
 
-def _strip_notes(graph: onnx.GraphProto) -> None:
+def strip_notes(graph: onnx.GraphProto) -> None:
     """The exporter notes source paths and stack traces, in the branches of an If as well."""
     tensors = *graph.input, *graph.output, *graph.initializer, *graph.value_info
     for part in (graph, *graph.node, *tensors):
         del part.metadata_props[:]
     for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
-        _strip_notes(attribute.g)
+        strip_notes(attribute.g)
 
 
 def _softplus(values: Any) -> Any:

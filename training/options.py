@@ -16,6 +16,7 @@ from demur.methods import METHODS, method_named
 from demur.options import DeviceOptions, LimitOptions, Verbosity
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
     from torch import nn
 
     from demur.manifest import Manifest, Tolerance
@@ -259,7 +260,7 @@ class TrainOptions(TrainingOptions):
 
 
 class WrapOptions(TrainingOptions):
-    module: "nn.Module" = field(kw_only=False)
+    module: "nn.Module | PathLike | ModelProto | bytes" = field(kw_only=False)
     data: Any = field(kw_only=False)
     out: PathLike | None = field(default=None, kw_only=False)
 

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from demur.scoring import score
     from demur.training.api import train, wrap
     from demur.training.calibration.calibrate import calibrate
+    from demur.training.estimator import Regressor as Regressor
     from demur.training.evaluation.comparison import compare
     from demur.training.evaluation.evaluate import evaluate
 
 __version__ = "0.1.0"
+# Regressor is left out, so that `import *` needs no scikit-learn.
 __all__ = [
     "Client",
     "DemurError",
@@ -39,6 +41,7 @@ _HOMES = {
     "Model": "demur.model",
     "load": "demur.model",
     "Predictions": "demur.predictions",
+    "Regressor": "demur.training.estimator",
     "score": "demur.scoring",
     "calibrate": "demur.training.calibration.calibrate",
     "compare": "demur.training.evaluation.comparison",
@@ -55,6 +58,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'demur' has no attribute {name!r}")
     if _HOMES[name].startswith("demur.training"):
-        importlib.import_module("demur.runtime.environment").require_extra("train")
+        extra = "sklearn" if name == "Regressor" else "train"
+        importlib.import_module("demur.runtime.environment").require_extra(extra)
     with few_full_collections():
         return getattr(importlib.import_module(_HOMES[name]), name)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import Field, dataclass, field, fields
 from types import MappingProxyType, NoneType, UnionType
-from typing import Any, ClassVar, Literal, ParamSpec, TypeVar
+from typing import Any, ClassVar, Literal, ParamSpec, TypeVar, cast
 
 from demur.errors import DemurError, listed, quoted, suggestion
 
@@ -98,16 +98,18 @@ def flag(keyword: str) -> str:
 def takes(kind: Callable[P, Kind]) -> Callable[[Callable[[Kind], Result]], Callable[P, Result]]:
     """Gives a function of one options object the signature of that object's class."""
     known = vars(kind)["__dataclass_fields__"]
+    positional = [name for name, declared in known.items() if not declared.kw_only]
 
     def decorate(function: Callable[[Kind], Result]) -> Callable[P, Result]:
         @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__"))
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
             if unknown := [name for name in kwargs if name not in known]:
                 raise DemurError(f"no option {quoted(unknown[0])}; {suggestion(unknown[0], known)}")
+            given = _paired(args, positional)
             spell = functools.partial(_with_keywords, known, [*args, *kwargs.values()])
             token = spelling.set(spell)
             try:
-                return function(kind(*args, **kwargs))
+                return function(cast(Any, kind)(*given, **kwargs))
             except DemurError as error:
                 error.args = (spell(str(error)),)
                 raise
@@ -121,6 +123,14 @@ def takes(kind: Callable[P, Kind]) -> Callable[[Callable[[Kind], Result]], Calla
         return call
 
     return decorate
+
+
+def _paired(args: tuple[Any, ...], names: list[str]) -> tuple[Any, ...]:
+    """Targets that follow `data`, as in `train(X, y)`, join it as a pair. No path is an array."""
+    at = names.index("data") if "data" in names else len(args)
+    if len(args) > at + 1 and (hasattr(y := args[at + 1], "shape") or isinstance(y, list | tuple)):
+        return *args[:at], args[at : at + 2], *args[at + 2 :]
+    return args
 
 
 def _with_keywords(known: Mapping[str, Field[Any]], arguments: list[Any], message: str) -> str:

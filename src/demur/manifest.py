@@ -14,6 +14,7 @@ from demur.errors import DemurError, quoted
 from demur.inputs.columns import NumberColumn, Record
 from demur.inputs.image import ImageInput
 from demur.inputs.named import NamedImageInput, NamedInput
+from demur.inputs.onnx import OnnxInput
 from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
 from demur.outputs.joints import Joints
@@ -29,7 +30,7 @@ _LONG_LISTS = "novelty_ranks", "curve", "curve_levels"
 Share = Annotated[float, Field(gt=0, lt=1)]
 # A new kind of input or layout is registered here.
 AnyInput = Annotated[
-    TableInput | ImageInput | TensorInput | NamedInput | NamedImageInput,
+    TableInput | OnnxInput | ImageInput | TensorInput | NamedInput | NamedImageInput,
     Field(discriminator="kind"),
 ]
 AnyLayout = Annotated[Numbers | Joints | Map, Field(discriminator="kind")]
@@ -277,6 +278,7 @@ def from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     `Manifest.describe` still gives these keys, which clients of every version read.
     """
     table = {"kind": "table", "columns": stored["columns"], "example": stored["example"]}
+    table["given"] = stored.get("prediction_columns", ())
     model_input, layout = stored["input"] or table, stored["sites"] or {"kind": "numbers"}
     if layout["kind"] == "pixels":
         layout = {"depth": model_input["kind"] == "image"} | layout

@@ -63,7 +63,7 @@ class Model:
     """Get one from `demur.load` or `demur.train`. Threads may share it."""
 
     def __init__(self, content: bytes, name: str, device: Device = "auto") -> None:
-        self.name = name
+        self.name, self._device_when_copied = name, "cpu" if device == "cpu" else "auto"
         self.graph = Graph(content, device)
         self.version = self.graph.version
         self.manifest: Manifest = self.graph.manifest
@@ -83,6 +83,10 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<demur.Model {self.name!r} {self.version}: {self.manifest.method}, {self.device}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the file. Where it is opened there may be no GPU, so CUDA becomes auto."""
+        return Model, (self.graph.runner.content, self.name, self._device_when_copied)
 
     @property
     def device(self) -> str:
@@ -121,7 +125,7 @@ class Model:
         if on_invalid == "error" and result.details:
             row = min(result.details)
             raise DemurError(f"instance {row}: {result.details[row]}")
-        return result.tightened(limits)
+        return result.tightened(limits).indexed_like(rows)
 
     def limits(
         self, aleatoric: PerTarget | None, epistemic: PerTarget | None, total: PerTarget | None

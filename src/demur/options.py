@@ -42,7 +42,7 @@ class QueryOptions(Options, heading="The distribution"):
 class ScoreOptions(Verbosity, DeviceOptions, ReadOptions, LimitOptions, QueryOptions):
     model: "Model | Client | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
-    out: PathLike = field(kw_only=False)
+    out: PathLike | None = field(default=None, kw_only=False)
     deferred: PathLike | None = option(None, "Write the deferred rows here.", metavar="FILE")
     prefix: str = option("", "Put this before the names of the new columns.")
     format: Literal["csv", "tsv", "parquet", "jsonl"] | None = option(

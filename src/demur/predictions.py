@@ -1,22 +1,27 @@
 """The answers for a batch of instances."""
 
+import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats, Indices
+from demur.errors import listed
 from demur.manifest import interval_levels
 from demur.outputs.distribution import Distribution
 from demur.outputs.given import hold_given
 from demur.outputs.layouts import Layout
 from demur.policy import ACCEPTED, INVALID, REASONS, UNCERTAIN, Limits, exceeded
 from demur.query import Query
+
+if TYPE_CHECKING:
+    import polars as pl
 
 PER_TARGET = ("prediction", "aleatoric", "epistemic", "lower", "upper")
 COVARIANCES = ("aleatoric_covariance", "epistemic_covariance")
@@ -57,6 +62,9 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     quantiles: list[Any] | None = None
     probability_above: Value = None
 
+    def __getitem__(self, name: str) -> Any:
+        return msgspec.structs.asdict(self)[name]
+
 
 class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
     """`certified` is there for a certified model. Limits in the request or drift make it false."""
@@ -68,7 +76,7 @@ class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
     adjustment: str | None = None
 
 
-@dataclass
+@dataclass(repr=False)
 class Predictions:
     """Each field is an array with a row per instance, and then any targets, joints or pixels.
 
@@ -107,9 +115,53 @@ class Predictions:
     """Names the adjustment from outcomes that a service applied, if any."""
     scores: Floats | None = None
     """[rows, scores]: what a tolerance policy's threshold applies to. A service leaves it out."""
+    query: Query | None = None
+    """What `quantiles` and `probability_above` answer."""
+    index: Any = None
+    """Of the pandas frame that was passed."""
 
     def __len__(self) -> int:
         return len(self.codes)
+
+    def __repr__(self) -> str:
+        counts = collections.Counter(filter(None, self.reason))
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.most_common())
+        deferred = f"{counts.total():,} deferred" + f" ({reasons})" * bool(counts)
+        rows = f"{len(self):,} row{'s' * (len(self) != 1)}"
+        return f"<demur.Predictions of {listed(self.targets, 3)}: {rows}, {deferred}>"
+
+    def __iter__(self) -> Iterator[Answer]:
+        return iter(self.answers())
+
+    def __getitem__(self, rows: Any) -> Any:
+        """One row's `Answer` by its position, or a part by a slice, a mask or several positions.
+
+        A field's name gives that field.
+        """
+        if isinstance(rows, str):
+            if rows not in Answer.__struct_fields__:
+                raise KeyError(rows)
+            return getattr(self, rows)
+        picked = np.arange(len(self))[rows if isinstance(rows, slice | list) else np.asarray(rows)]
+        return self.take(picked) if picked.ndim else self.take(picked[None]).answers()[0]
+
+    def indexed_like(self, given: Any) -> Self:
+        """Takes the index of a pandas frame."""
+        if hasattr(given, "iloc") and len(given) == len(self):
+            self.index = given.index
+        return self
+
+    def to_polars(self) -> "pl.DataFrame":
+        """The columns that `demur.score` adds to a table."""
+        from demur.outputs.frames import answer_frame
+
+        return answer_frame(self)
+
+    def to_pandas(self) -> Any:
+        """The same, with the index of the frame that was passed, or else the rows' positions."""
+        frame = self.to_polars().to_pandas()
+        index = self.positions if self.index is None else self.index
+        return frame if index is None else frame.set_axis(index)
 
     @property
     def sites(self) -> Layout:
@@ -172,6 +224,8 @@ class Predictions:
                 parts[name] = {
                     new: by_row[old] for new, old in enumerate(rows.tolist()) if old in by_row
                 }
+        if self.index is not None:
+            parts["index"] = self.index[rows]
         if self.distribution is not None:
             parts["distribution"] = self.distribution.take(rows)
         return replace(self, **parts)
@@ -214,7 +268,7 @@ class Predictions:
             fields["probability_above"] = distribution.probability_above(values).reshape(shape)
         for values in fields.values():
             values[invalid] = np.nan
-        return replace(self, distribution=None, **fields)
+        return replace(self, distribution=None, query=query, **fields)
 
     def release_buffer(self) -> None:
         """These fields start as views of one array, which may hold a hundred more numbers a row."""

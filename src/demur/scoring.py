@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from demur.inputs.instances import KEY
 from demur.io.files import check_destination, same_file
 from demur.io.sources import list_images, open_listing
 from demur.io.tables.cells import fold
-from demur.io.tables.table import Batch, Table
+from demur.io.tables.table import JSON_START, Batch, Table
 from demur.io.tables.writing import format_of, open_writer
 from demur.keywords import takes
 from demur.model import Model, load
@@ -46,14 +46,17 @@ class Scored:
 
 
 @takes(ScoreOptions)
-def score(options: ScoreOptions) -> Scored:
+def score(options: ScoreOptions) -> Scored | Any:
     """Writes every row of `data` to `out`, or with `deferred`, the deferred rows there instead.
 
     `model` may be a service's URL or a Client. `key` then names the column that identifies rows.
+    Without `out`, the rows come back as a frame: pandas for pandas, and otherwise Polars.
     """
     model, data, out, deferred = options.model, options.data, options.out, options.deferred
-    paths = [out] if deferred is None else [out, deferred]
-    if deferred is not None and same_file(Path(out), Path(deferred)):
+    paths = [path for path in (out, deferred) if path is not None]
+    if out is None and (deferred or options.format):
+        raise DemurError("--deferred and --format apply to a file; give --out too")
+    if len(paths) == 2 and same_file(*map(Path, paths)):
         raise DemurError("--out and --deferred name the same file")
     for path in paths:
         if path != "-":
@@ -72,7 +75,8 @@ def score(options: ScoreOptions) -> Scored:
             loaded = model if isinstance(model, Model) else load(model, options.device)
             source = stack.enter_context(_local_answers(loaded, options))
         table, has_reviews = source.table, source.has_reviews
-        _refuse_clashes(table, usual := answer_columns(source.empty, prefix, has_reviews))
+        usual = _without_given(answer_columns(source.empty, prefix, has_reviews), source)
+        _refuse_clashes(table, usual)
         later = later_columns(source.empty, source.query)
         wanted = [prefix + column.name for column in later]
         names = _free_names(wanted, [*table.names, *(column.name for column in usual)])
@@ -81,6 +85,9 @@ def score(options: ScoreOptions) -> Scored:
                 text = f"{table.label} already has {quoted(old)}, so the model's is {quoted(new)}."
                 notice(text, options.quiet)
         writers = [stack.enter_context(open_writer(*to)) for to in zip(paths, forms, strict=True)]
+        frames: list[pl.DataFrame] = []
+        if out is None:
+            writers.append(lambda frame, numbers: frames.append(_with_numbers(frame, numbers)))
         advance = stack.enter_context(progress_bar("Scoring", options.quiet))
         for batch, result in source.answers:
             more = _like(later, later_columns(result, source.query))
@@ -105,7 +112,34 @@ def score(options: ScoreOptions) -> Scored:
         shares = ", ".join(f"{v} answered {n:,} rows" for v, n in summary.versions.items())
         text = f"The model was swapped meanwhile: {shares}. {quoted(names[0])} says which."
         notice(text, options.quiet)
-    return summary
+    if out is not None:
+        return summary
+    whole = pl.concat(frames, how="vertical_relaxed")
+    if hasattr(data, "iloc"):
+        answers = whole.drop(table.names).to_pandas()
+        return data.assign(**{name: answers[name].array for name in answers})
+    return whole
+
+
+def _with_numbers(frame: pl.DataFrame, numbers: Collection[str]) -> pl.DataFrame:
+    """A text file's cells are read as text, so those that the model took as numbers become so."""
+    texts = pl.selectors.string() & pl.selectors.by_name(*numbers)
+    cast = (
+        texts.str.strip_chars().str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    )
+    return frame.drop(JSON_START, strict=False).with_columns(cast)
+
+
+def _without_given(columns: list[pl.Series], source: "_Answers") -> list[pl.Series]:
+    """A given prediction may have the very name under which it would be written again."""
+    targets = source.empty.targets
+    written = [f"{target}_prediction" for target in targets] if len(targets) > 1 else ["prediction"]
+    same = {
+        name
+        for name, given in zip(written, source.given, strict=False)
+        if fold(name) == fold(given)
+    }
+    return [column for column in columns if column.name not in same]
 
 
 class _Answers(NamedTuple):
@@ -115,6 +149,7 @@ class _Answers(NamedTuple):
     """Shows which fields the answers have."""
     query: Query | None
     has_reviews: bool = False
+    given: Sequence[str] = ()
 
 
 @contextlib.contextmanager
@@ -130,7 +165,8 @@ def _local_answers(model: Model, options: ScoreOptions) -> Iterator[_Answers]:
 
     with model.manifest.input.open(data, options, model.manifest.bytes_per_instance) as source:
         batches = ((batch, source.read(batch)) for batch in source.table.batches)
-        yield _Answers(source.table, ahead(answer, batches), predict(model.read([])), query)
+        empty, given = predict(model.read([])), model.manifest.input.prediction_columns()
+        yield _Answers(source.table, ahead(answer, batches), empty, query, given=given)
 
 
 @contextlib.contextmanager
@@ -173,7 +209,14 @@ def _remote_answers(client: Client, options: ScoreOptions) -> Iterator[_Answers]
                 return batch, client.unanswered(error, len(batch.frame), query)
 
         batches = ((batch, outgoing(batch)) for batch in table.batches)
-        yield _Answers(table, ahead(answer, batches), empty, query, model.reviews)
+        yield _Answers(
+            table,
+            ahead(answer, batches),
+            empty,
+            query,
+            model.reviews,
+            model.input.prediction_columns(),
+        )
 
 
 def _key_column(table: Table, key: str | None) -> str | None:

@@ -161,6 +161,7 @@ def _category(
         missing=draft.missing,
         literal=draft.literal,
         boolean=draft.boolean,
+        exact=draft.exact,
         optional=optional,
         levels=tuple(draft.levels[at] for at in kept),
         grouping=draft.grouping,

@@ -176,7 +176,7 @@ def with_levels(
     for cell, count in tally.sort("count", "cell", descending=True).iter_rows():
         key = column.key(cell)
         counts[key] += count
-        spelling.setdefault(key, str(cell).strip())
+        spelling.setdefault(key, key if column.exact else str(cell).strip())
     common = sorted(key for key, count in counts.items() if count >= fewest and key not in blanks)
     return column.model_copy(update={"levels": tuple(spelling[key] for key in common)})
 

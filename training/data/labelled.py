@@ -171,6 +171,9 @@ def _draft(loaded: LoadedTable, more: Sequence[LoadedTable], name: str, kind: st
         loaded.batch.frame[name], kind, markers
     )
     if isinstance(draft, CategoryColumn):
+        if name in loaded.exact:
+            exact = CategoryColumn(name=draft.name, missing=markers, literal=True, exact=True)
+            draft = column_types.with_levels(exact, loaded.batch.frame[name])
         # Corrections may bring a new category.
         others = [table.cells(name) for table in more if fold(name) in map(fold, table.table.names)]
         if others:

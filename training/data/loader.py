@@ -37,6 +37,8 @@ class LoadedTable:
         self.options, self.say, self._data = options, say, data
         self.dates: dict[str, DateColumn] = {}
         """The date columns known so far, by the table's own names."""
+        self.exact: set[str] = set()
+        """Columns of text that a wrapped model reads letter for letter."""
         say_some(self.table.notices, say)
         if self.batch.broken:
             row = min(self.batch.broken)
@@ -181,6 +183,15 @@ class LoadedTable:
             column = column_types.with_levels(column, series, fewest=1)
             levels = column.levels
         return Groups(column.name, self.read([column])[0][keep, 0], levels)
+
+
+def load_with_corrections(
+    data: Any, corrections: Sequence[Any], options: ReadOptions, say: Say
+) -> tuple[LoadedTable, list[LoadedTable]]:
+    # demur wrote the corrections, so how the data is read does not apply to them.
+    plain = ReadOptions(missing=options.missing)
+    loaded = LoadedTable(data, options, say)
+    return loaded, [LoadedTable(path, plain, say).as_corrections() for path in corrections]
 
 
 def unbiased(from_review: Flags, label: str, say: Say) -> Flags:

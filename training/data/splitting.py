@@ -140,6 +140,11 @@ def fewest_held_out(level: float) -> int:
     return rows_for_level(level) + 1 + FEWEST_TUNE
 
 
+def fewest_rows(level: float) -> int:
+    """To train on, if none repeats another."""
+    return fewest_held_out(level) + max(FEWEST_FIT, rows_for_level(level) + 1)
+
+
 def require_rows(
     rows: int, level: float, fewest_fit: int, what: str = "rows with a target"
 ) -> None:

@@ -7,6 +7,7 @@ from demur.errors import DemurError, listed
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import IMAGE, ImageInput
 from demur.inputs.named import NamedImageInput
+from demur.inputs.onnx import OnnxInput
 from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
 from demur.io.coco import is_coco, read_people
@@ -17,7 +18,8 @@ from demur.outputs.joints import Joints
 from demur.outputs.maps import Map
 from demur.training.data import column_types
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
-from demur.training.data.loader import LoadedTable, Say, unbiased
+from demur.training.data.loader import LoadedTable, Say, load_with_corrections, unbiased
+from demur.training.data.pairs import as_table, is_pair
 from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.base import Task
 from demur.training.tasks.datasets import ArrayTask, DatasetTask
@@ -33,6 +35,7 @@ from demur.training.tasks.module_images import (
     ModuleKeypointTask,
     ModuleRegressionTask,
 )
+from demur.training.tasks.onnx import add_predictions
 from demur.training.tasks.table import TableTask
 
 _FOR_A_MODULE = (
@@ -73,12 +76,7 @@ def open_for_training(
     elif _is_poses(data):
         raise DemurError(_FOR_A_MODULE)
     else:
-        # demur wrote the corrections, so how DATA is read does not apply to them.
-        loaded = LoadedTable(data, reading, say)
-        added = [
-            LoadedTable(path, ReadOptions(missing=reading.missing), say).as_corrections()
-            for path in asked.more
-        ]
+        loaded, added = load_with_corrections(data, asked.more, reading, say)
         opened = _image_table([loaded, *added], module, asked, options)
         if opened is None and module is not None:
             raise DemurError(_FOR_A_MODULE)
@@ -91,7 +89,17 @@ def open_for_training(
 def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say) -> Task:
     model_input, layout = manifest.input, manifest.layout
     if isinstance(model_input, TableInput):
+        if is_pair(data):
+            names = [target.name for target in manifest.targets]
+            data = as_table(data, names, model_input.column_names())[0]
         loaded = LoadedTable(data, reading, say).without_corrections()
+        if isinstance(model_input, OnnxInput):
+            wrapped, columns, model_input = (
+                model_input.wrapped,
+                model_input.columns,
+                model_input.table,
+            )
+            add_predictions(loaded, wrapped, columns, model_input.given)
         table = read_for_model(loaded, model_input, manifest.targets)
         return TableTask(table, manifest.targets)
     if isinstance(layout, Joints) and layout.in_pixels:

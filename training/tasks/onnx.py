@@ -2,12 +2,14 @@
 
 import base64
 import copy
+import hashlib
 import math
 import os
 import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +20,13 @@ from demur.errors import DemurError, errors_at, listed, one_line, quoted
 from demur.inputs.base import Input
 from demur.inputs.columns import CategoryColumn, Column, NumberColumn, Rows, name_key
 from demur.inputs.onnx import TEXT, Feed, OnnxInput, WrappedModel, of_frame, with_texts
+from demur.io.tables.options import ReadOptions
 from demur.manifest import METADATA_KEY
 from demur.training.data import column_types
-from demur.training.data.labelled import Labelled, column_roles, read_for_training
-from demur.training.data.loader import LoadedTable
+from demur.training.data.labelled import column_roles, read_for_training
+from demur.training.data.loader import LoadedTable, Say, load_with_corrections
 from demur.training.export import strip_notes
-from demur.training.options import ColumnOptions
+from demur.training.options import ColumnOptions, TrainingOptions
 from demur.training.tasks.table import TableTask
 
 # One ONNX file holds at most 2 GB, and the wrapped one is stored in it as text.
@@ -47,17 +50,26 @@ def is_onnx(model: object) -> bool:
     return isinstance(model, str | os.PathLike | bytes | onnx.ModelProto)
 
 
+def version_of(model: Any) -> str:
+    """The start of its file's SHA-256, as a demur model's version is."""
+    if isinstance(model, str | os.PathLike):
+        model = Path(model).read_bytes()
+    content = model if isinstance(model, bytes) else model.SerializeToString()
+    return hashlib.sha256(content).hexdigest()[:8]
+
+
 class OnnxTask(TableTask):
-    def __init__(
-        self, model: Any, loaded: LoadedTable, more: Sequence[LoadedTable], asked: ColumnOptions
-    ) -> None:
+    def __init__(self, model: Any, data: Any, asked: TrainingOptions, say: Say) -> None:
         """`model` is a path, a file's bytes or a ModelProto."""
+        asked.refuse_image_options(has_module=False)
+        loaded, more = load_with_corrections(data, asked.more, asked.only(ReadOptions), say)
         targets, ignored, categorical, numeric, split_by = column_roles(
             loaded, replace(asked, prediction=())
         )
         if not asked.target:
             loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
         frame, beside = loaded.batch.frame, {*targets, *ignored, *split_by, *loaded.dates}
+        self._order = loaded.table.names
         with errors_at(model if isinstance(model, str | os.PathLike) else "the ONNX model"):
             self._wrapped = _bound(_load(model), loaded, targets, beside, asked)
             fed = {name: feed for feed in self._wrapped.feeds for name in feed.columns}
@@ -74,7 +86,7 @@ class OnnxTask(TableTask):
             if len(feed.columns) > 1:
                 loaded.say(f"The input {quoted(feed.name)} takes {listed(feed.columns, 50)}.")
         named = {*names, *beside, *categorical, *numeric}
-        if unread := [name for name in frame.columns if name not in named]:
+        if unread := [name for name in self._order if name not in named]:
             loaded.say(f"Left out {listed(unread)}, which your model does not read.")
         free_text = [name for name in texts if 2 * frame[name].n_unique() > len(frame)]
         numbers = [n for n in names if n not in (*texts, *categorical, *ignored, *split_by)]
@@ -82,14 +94,17 @@ class OnnxTask(TableTask):
         roles |= {"ignore": [*ignored, *unread, *free_text], "numeric": [*numeric, *numbers]}
         roles["categorical"] = [*categorical, *texts]
         super().__init__(read_for_training(loaded, more, replace(asked, **roles)))
-        self._order = [name.strip() for name in frame.columns]
-        self._examples = {d.name: _example(d, frame[name]) for d, name in zip(self._drafts, names, strict=True)}
+        self._examples = {
+            d.name: _example(d, frame[name]) for d, name in zip(self._drafts, names, strict=True)
+        }
 
     def served_input(self) -> Input:
         known = {column.name: column for column in self.input.columns}
         predictions = [known.pop(name) for name in self.input.given]
         unused = {draft.name: draft for draft in self._drafts if draft.name not in known}
-        columns = [(known | unused)[name] for name in self._order if name in known | unused]
+        columns = [
+            (known | unused)[name] for name in map(str.strip, self._order) if name in known | unused
+        ]
         example = self._examples | self.input.example
         return OnnxInput(
             columns=columns,
@@ -132,7 +147,9 @@ def _load(model: Any) -> onnx.ModelProto:
         if isinstance(model, str | os.PathLike):
             loaded = onnx.load(os.fspath(model), "protobuf")
         else:
-            loaded = onnx.load_from_string(model if isinstance(model, bytes) else model.SerializeToString())
+            loaded = onnx.load_from_string(
+                model if isinstance(model, bytes) else model.SerializeToString()
+            )
     except OSError as error:
         raise DemurError(str(error.strerror)) from error
     except onnx.checker.ValidationError as error:
@@ -161,17 +178,16 @@ def _bound(
     if not inputs:
         raise DemurError("it has no inputs")
     present = [name for name in loaded.table.names if name not in targets]
-    # skl2onnx puts an underscore in place of any other sign in a name.
-    spelt = {re.sub(r"\W+", "_", name_key(name)): name for name in present}
-    spelt |= {name_key(name): name for name in present} | {name: name for name in present}
-    taken = {
-        tensor.name: [name]
-        for tensor in inputs
-        if tensor.width == 1 and (name := spelt.get(tensor.name) or spelt.get(name_key(tensor.name)))
-    }
+    spelt = {_letters(name): name for name in present} | {name.strip(): name for name in present}
+    named = {t.name: spelt.get(t.name) or spelt.get(_letters(t.name)) for t in inputs}
+    taken = {t.name: [name] for t in inputs if t.width == 1 and (name := named[t.name])}
     rest = [tensor for tensor in inputs if tensor.name not in taken]
     free = [name for name in present if name not in beside and [name] not in taken.values()]
-    if len(inputs) > 1 and (absent := [t.name for t in rest if t.width == 1]) and len(absent) == len(rest):
+    if (
+        len(inputs) > 1
+        and (absent := [t.name for t in rest if t.width == 1])
+        and len(absent) == len(rest)
+    ):
         raise DemurError(f"{loaded.table.label} has no column {listed(absent)}, which it needs")
     if rest and (wanted := sum(tensor.width or len(free) for tensor in rest)) != len(free):
         raise DemurError(
@@ -190,13 +206,17 @@ def _bound(
         Feed(
             name=tensor.name,
             dtype=tensor.dtype.name,
-            shape=tuple(filter(None, tensor.shape[1:])) if tensor.width else (len(taken[tensor.name]),),
+            shape=tuple(filter(None, tensor.shape[1:]))
+            if tensor.width
+            else (len(taken[tensor.name]),),
             columns=tuple(map(str.strip, taken[tensor.name])),
         )
         for tensor in inputs
     ]
     if model.ByteSize() > LARGEST_FILE:
-        raise DemurError("it is larger than 1 GB; use its predictions, by `demur train --prediction`")
+        raise DemurError(
+            "it is larger than 1 GB; use its predictions, by `demur train --prediction`"
+        )
     return WrappedModel(
         feeds=feeds,
         outputs=_outputs(model, asked),
@@ -206,13 +226,20 @@ def _bound(
     )
 
 
+def _letters(name: str) -> str:
+    """skl2onnx puts an underscore in place of any other sign in a name."""
+    return re.sub(r"[\W_]", "", name_key(name))
+
+
 def _outputs(model: onnx.ModelProto, asked: ColumnOptions) -> list[str]:
     declared = {value.name: value for value in model.graph.output}
     chosen = asked.prediction.split(",") if isinstance(asked.prediction, str) else asked.prediction
     names = [name for item in chosen for name in item.split(",")] or list(declared)
     for name in names:
         if name not in declared:
-            raise DemurError(f"--prediction: it has no output {quoted(name)}, only {listed(declared)}")
+            raise DemurError(
+                f"--prediction: it has no output {quoted(name)}, only {listed(declared)}"
+            )
         kind = declared[name].type.tensor_type.elem_type
         if not kind or onnx.helper.tensor_dtype_to_np_dtype(kind).kind != "f":
             raise DemurError(
@@ -234,7 +261,9 @@ def _declared(value: onnx.ValueInfoProto) -> Declared:
 def _draft(loaded: LoadedTable, name: str, is_text: bool) -> Column:
     markers = loaded.options.markers
     if is_text:
-        return CategoryColumn(name=name.strip(), missing=markers, literal=True, exact=True, pooled=True)
+        return CategoryColumn(
+            name=name.strip(), missing=markers, literal=True, exact=True, pooled=True
+        )
     return column_types.draft_column(loaded.batch.frame[name], "number", markers)
 
 

@@ -19,6 +19,8 @@ from demur.training.tasks.pilot import PilotTask
 
 POWERS = {"none": 1.0, "sqrt": 0.5, "log": 0.0}
 SKEWED = 0.5
+# In nats a row. Around a given prediction, errors stay in the target's units for a smaller gain.
+WORTH_A_TRANSFORM = 0.1
 PILED_SHARE, BOUND_SHARE = 0.1, 0.01
 LEAST_UNEXPLAINED, LONGER_TAIL, LONGER_FAR_TAIL = 0.02, 0.2, 0.35
 
@@ -102,12 +104,13 @@ def choose(
         misfit = np.ma.masked_invalid(distances).mean(axis=0).filled(1)
         volume = np.log(widths[left_out] * units.slope(values[left_out]))
         nll = (distances / misfit + np.log(misfit)) / 2 + volume
+        least_gain = 0 if given is None else WORTH_A_TRANSFORM
         for at, choices in enumerate(candidates):
             if _is_piled(choices[0], truth[rows, at]):
                 # A likelihood rewards whichever transform squeezes the pile most.
                 targets[at], lopsided = choices[min(1, len(choices) - 1)], True
             else:
-                targets[at] = _clear_winner(choices, nll[:, owner == at])
+                targets[at] = _clear_winner(choices, nll[:, owner == at], least_gain)
                 best = every.index(targets[at])
                 lopsided |= _is_skewed(residuals[rows, best], widths[rows, best])
     lopsided = bool(lopsided and may_be_lopsided)
@@ -136,9 +139,10 @@ def _is_skewed(residuals: Floats, widths: Floats) -> bool:
     return False
 
 
-def _clear_winner(choices: Sequence[Target], nll: Floats) -> Target:
+def _clear_winner(choices: Sequence[Target], nll: Floats, least_gain: float) -> Target:
     gains = (nll[:, :1] - nll)[~np.isnan(nll[:, 0])]
     if len(gains) < 2:
         return choices[0]
     assured = gains.mean(axis=0) - stats.sem(gains, axis=0)
+    assured[1:] -= least_gain
     return choices[int(np.argmax(np.nan_to_num(assured)))]

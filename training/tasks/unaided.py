@@ -15,7 +15,7 @@ from demur.training.tasks.base import Task
 from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.table import TableTask
 
-MEMBERS, STEPS_SHARE, MINUTES_SHARE = 4, 0.4, 0.2
+MEMBERS, STEPS_SHARE, MINUTES_SHARE = 4, 0.25, 0.2
 # A large input is averaged down to about this size, and a map is sampled at this many sites.
 MOST_INPUTS, MOST_SITES, MOST_ROWS = 256, 32, 5_000
 
@@ -45,8 +45,9 @@ def own_error(
     task: Task, partition: Partition, groups: Indices, options: FitOptions, advance: Advance
 ) -> list[float]:
     """Each target's mean absolute error on the held-out rows, in its units."""
+    # --epochs is left out: cut short, this fit would make any model look suspect.
     minutes = options.minutes and options.minutes * MINUTES_SHARE
-    options = FitOptions(seed=options.seed, epochs=options.epochs, minutes=minutes, members=MEMBERS)
+    options = FitOptions(seed=options.seed, minutes=minutes, members=MEMBERS)
     fitted, held = np.flatnonzero(partition.roles == FIT), np.flatnonzero(partition.held_out)
     if isinstance(task, TableTask):
         own, truth = TableTask(task.table.without_predictions()), task.table.targets

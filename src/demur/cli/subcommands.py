@@ -13,7 +13,13 @@ from demur.cli import options
 from demur.errors import DemurError
 from demur.options import BenchOptions, ScoreOptions
 from demur.service.settings import Settings
-from demur.training.options import CalibrateOptions, CompareOptions, EvaluateOptions, TrainOptions
+from demur.training.options import (
+    CalibrateOptions,
+    CompareOptions,
+    EvaluateOptions,
+    TrainOptions,
+    WrapOptions,
+)
 
 data = click.argument(
     "data",
@@ -35,18 +41,37 @@ def commands() -> None:
 @commands.command(cls=options.GroupedCommand)
 @data
 @out
-@options.declared(TrainOptions, first=("target", "ignore", "review_budget", "tolerance", "method"))
+@options.declared(
+    TrainOptions, first=("target", "prediction", "ignore", "review_budget", "tolerance", "method")
+)
 def train(**chosen: Any) -> None:
     """Fit a model, calibrate it, and write one ONNX file.
 
     DATA is a table, which may list images, a COCO keypoints file, or 3D poses in an .npz file.
     Several files, a folder or a glob are one table. After an interrupt, the same command resumes.
     """
-    model = options.call(demur.train, TrainOptions(**chosen))
+    _print_trained(options.call(demur.train, TrainOptions(**chosen)), chosen["out"])
+
+
+@commands.command(cls=options.GroupedCommand)
+@click.argument("module", metavar="THEIRS.onnx")
+@data
+@out
+@options.declared(WrapOptions, first=("target", "ignore", "review_budget", "tolerance", "new_rows"))
+def wrap(**chosen: Any) -> None:
+    """Add uncertainty to your own ONNX model, and write one file that holds both.
+
+    DATA is a table of its inputs and the true values, which it was not trained on. If the model
+    has outputs that are not predictions, --prediction names those that are.
+    """
+    _print_trained(options.call(demur.wrap, WrapOptions(**chosen)), chosen["out"])
+
+
+def _print_trained(model: "demur.Model", path: str) -> None:
     from demur.training.fit import distributed
 
     if distributed.rank() == 0:
-        _print_saved(model, chosen["out"])
+        _print_saved(model, path)
 
 
 @commands.command(cls=options.GroupedCommand)

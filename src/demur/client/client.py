@@ -107,9 +107,11 @@ class Client:
             return outgoing, parameters, query_for(model.target_names, level, quantiles, above)
 
         try:
-            return self.send(prepare, idempotency_key)
+            result = self.send(prepare, idempotency_key)
         except Unreachable as error:
-            return self.unanswered(error, _count(rows), self.query(level, quantiles, above))
+            result = self.unanswered(error, _count(rows), self.query(level, quantiles, above))
+        result.query = self.query(level, quantiles, above)
+        return result.indexed_like(rows)
 
     def review(self, review_id: str) -> dict[str, Any]:
         """Its `status` is open, accepted, corrected, rejected or cancelled."""

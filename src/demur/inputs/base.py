@@ -124,6 +124,10 @@ class Input(Record):
         """If so, an instance's `key` is an input, and not the caller's name for it."""
         return KEY in map(name_key, self.column_names())
 
+    def prediction_columns(self) -> tuple[str, ...]:
+        """Those in which callers send another model's prediction of each target."""
+        return ()
+
     def cause_names(self) -> tuple[list[str], list[str]]:
         """The name of each encoded cell, and of each of the graph's per-input novelty scores."""
         return [self.name], []

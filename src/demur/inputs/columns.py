@@ -120,6 +120,7 @@ class CategoryColumn(BaseColumn):
     boolean: bool = Field(
         default=False, description="Yes, true and 1 are one level, as are no, false and 0."
     )
+    exact: bool = Field(default=False, description="Case and padding tell levels apart.")
     levels: tuple[str, ...] = Field(default=(), description="Commonest first.")
     pooled: bool = Field(
         default=False, description="Training had rare values, pooled as one level."
@@ -134,9 +135,11 @@ class CategoryColumn(BaseColumn):
     widening: float = Field(default=1, description="Of the answer, for any other value.")
 
     def _read(self, cell: object, text: str, convention: str | None) -> float:
-        return self.positions.get(self.key(text), float(len(self.levels)))
+        return self.positions.get(self.key(cell if self.exact else text), float(len(self.levels)))
 
     def key(self, cell: object) -> str:
+        if self.exact:
+            return str(cell)
         key = cells.category_key(cell)
         return f"{cells.TRUTHS[key]:.0f}" if self.boolean and key in cells.TRUTHS else key
 
@@ -255,6 +258,8 @@ def column_words(column: Column) -> str:
         )
         return f"{words} ({column.unit})" if column.unit else words
     if isinstance(column, CategoryColumn):
+        if column.exact and not column.levels:
+            return "text"
         more = f" and {len(column.levels) - 5:,} more" if len(column.levels) > 5 else ""
         return (
             f"category: {', '.join(column.levels[:5])}{more}" + ", rare ones pooled" * column.pooled

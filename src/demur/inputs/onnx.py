@@ -12,8 +12,25 @@ from pydantic import Field, SerializationInfo, field_serializer
 
 from demur.arrays import Floats
 from demur.errors import quoted
-from demur.inputs.base import Json, Outgoing, RequestTensor, Source, Tensors, Values, collected, is_frame
-from demur.inputs.columns import CategoryColumn, Column, NumberColumn, Problem, Record, Rows, match_names
+from demur.inputs.base import (
+    Json,
+    Outgoing,
+    RequestTensor,
+    Source,
+    Tensors,
+    Values,
+    collected,
+    is_frame,
+)
+from demur.inputs.columns import (
+    CategoryColumn,
+    Column,
+    NumberColumn,
+    Problem,
+    Record,
+    Rows,
+    match_names,
+)
 from demur.inputs.encoding import Encoded
 from demur.inputs.table import TableInput, is_columns
 from demur.io.tables.options import ReadOptions
@@ -173,16 +190,18 @@ class OnnxInput(TableInput):
             by_text = {str(key): value for key, value in instance.items()}
             return by_text[match_names(self.column_names(), list(by_text))[at]]
 
-        return with_texts(self.columns, rows, lambda at, some: [cell(instances[r], at) for r in some])
+        return with_texts(
+            self.columns, rows, lambda at, some: [cell(instances[r], at) for r in some]
+        )
 
 
 def with_texts(columns: Sequence[Column], rows: Rows, originals: Originals) -> Rows:
     """A category that demur does not know keeps its text, which the wrapped model may know."""
     values = rows.values.astype(object)
     for at, column in enumerate(columns):
-        if isinstance(column, CategoryColumn):
-            if others := np.flatnonzero(rows.values[:, at] == len(column.levels)).tolist():
-                values[others, at] = np.array(list(map(str, originals(at, others))), object)
+        other = len(column.levels) if isinstance(column, CategoryColumn) else np.nan
+        if others := np.flatnonzero(rows.values[:, at] == other).tolist():
+            values[others, at] = np.array(list(map(str, originals(at, others))), object)
     return Rows(values, rows.problems)
 
 
@@ -196,7 +215,7 @@ def _fed(column: Column, cells: np.ndarray, dtype: np.dtype, problems: dict[int,
     if isinstance(column, CategoryColumn):
         levels = (*column.levels, "")
         texts = [c if type(c) is str else levels[int(c) if c == c else -1] for c in cells]
-        if dtype == object:
+        if dtype == TEXT:
             return texts
         cells = np.array([_number(text) for text in texts])
         wrong = np.isnan(cells) & np.array(texts, object).astype(bool)

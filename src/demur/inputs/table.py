@@ -97,6 +97,9 @@ class TableInput(Input):
     def column_names(self) -> list[str]:
         return [column.name for column in self.columns]
 
+    def prediction_columns(self) -> tuple[str, ...]:
+        return self.given
+
     def cause_names(self) -> tuple[list[str], list[str]]:
         return self.column_names(), [self.columns[at].name for at in self.encoder.numbers] * 2
 

@@ -14,6 +14,11 @@ from demur.query import Query
 VERSION = "model_version"
 
 
+def answer_frame(result: Predictions) -> pl.DataFrame:
+    usual = answer_columns(result, "", bool(result.review_ids))
+    return pl.DataFrame(usual + later_columns(result, result.query))
+
+
 def answer_columns(result: Predictions, prefix: str, has_reviews: bool) -> list[pl.Series]:
     targets = result.targets
     numbers: dict[str, Any] = {}

@@ -10,6 +10,7 @@ EXTRAS = {
     "vision": ("timm",),
     "postgres": ("psycopg",),
 }
+EXTRAS["sklearn"] = "sklearn", *EXTRAS["train"]
 
 
 @functools.cache

@@ -34,14 +34,18 @@ class WrappedGraph:
             part = parts.pop()
             taken = np.resize(part, self._batch or len(part))
             try:
-                outputs = self._session.run(self._outputs, {n: t[taken] for n, t in tensors.items()})
+                outputs = self._session.run(
+                    self._outputs, {n: t[taken] for n, t in tensors.items()}
+                )
             except Exception as error:
                 if len(part) == 1:
                     refused[int(part[0])] = one_line(str(error).rpartition("Status Message:")[2])
                 else:
                     parts += np.array_split(part, 2)
                 continue
-            if (count := sum(output.size for output in outputs)) != len(taken) * predictions.shape[1]:
+            if (count := sum(output.size for output in outputs)) != len(taken) * predictions.shape[
+                1
+            ]:
                 raise DemurError(
                     f"it gives {count / len(taken):g} numbers for a row, and there are "
                     f"{predictions.shape[1]} targets; name them with --target, or choose "

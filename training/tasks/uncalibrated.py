@@ -1,0 +1,45 @@
+"""Predictions from a table that is too small to hold rows out of. It cannot be served."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from demur.arrays import Floats
+from demur.errors import DemurError
+from demur.io.tables.options import ReadOptions
+from demur.outputs.units import Units
+from demur.training.data.labelled import read_for_training
+from demur.training.data.loader import LoadedTable
+from demur.training.data.splitting import FIT
+from demur.training.fit.driver import Driver, repeatable
+from demur.training.options import FitOptions, TrainOptions
+from demur.training.tasks.table import TableTask
+
+
+class Uncalibrated:
+    """The usual network, fitted to every row."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        if options.prediction or options.tolerance:
+            raise DemurError("there are too few rows to hold any out; add rows")
+        loaded = LoadedTable(options.data, options.only(ReadOptions), lambda text: None)
+        task, fitting = TableTask(read_for_training(loaded, [], options)), options.only(FitOptions)
+        rows = np.arange(len(task))
+        with repeatable(fitting.seed, task.most_threads):
+            task.prepare(rows, rows, fitting)
+            driver = Driver(task, np.full(len(rows), FIT, np.uint8), rows, fitting)
+            driver.fit()
+        self._network, self._input, self._units = (
+            driver.network.cpu(),
+            task.input,
+            Units(task.targets),
+        )
+
+    @torch.no_grad()
+    def predict(self, given: Any) -> Floats:
+        inputs, _, problems, _ = self._input.encode(self._input.read(given))
+        if problems:
+            raise DemurError(problems[min(problems)].at(f"instance {min(problems)}"))
+        location = self._network(*map(torch.from_numpy, inputs.values()))["location"]
+        return self._units.restore(location.double().numpy())
