@@ -6,5 +6,6 @@ from demur.manifest import BLANK, METADATA_KEY, SEAL_KEY, Manifest, sealed
 
 
 def with_manifest(model: onnx.ModelProto, manifest: Manifest) -> bytes:
-    onnx.helper.set_model_props(model, {METADATA_KEY: manifest.model_dump_json(), SEAL_KEY: BLANK})
+    stored = manifest.model_dump_json(context="file")
+    onnx.helper.set_model_props(model, {METADATA_KEY: stored, SEAL_KEY: BLANK})
     return sealed(model.SerializeToString(deterministic=True))

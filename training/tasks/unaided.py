@@ -47,7 +47,7 @@ def own_error(
     """Each target's mean absolute error on the held-out rows, in its units."""
     # --epochs is left out: cut short, this fit would make any model look suspect.
     minutes = options.minutes and options.minutes * MINUTES_SHARE
-    options = FitOptions(seed=options.seed, minutes=minutes, members=MEMBERS)
+    options = FitOptions(seed=options.seed, minutes=minutes, members=MEMBERS, device=options.device)
     fitted, held = np.flatnonzero(partition.roles == FIT), np.flatnonzero(partition.held_out)
     if isinstance(task, TableTask):
         own, truth = TableTask(task.table.without_predictions()), task.table.targets

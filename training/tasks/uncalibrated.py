@@ -1,5 +1,6 @@
 """Predictions from a table that is too small to hold rows out of. It cannot be served."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from demur.outputs.units import Units
 from demur.training.data.labelled import read_for_training
 from demur.training.data.loader import LoadedTable
 from demur.training.data.splitting import FIT
-from demur.training.fit.driver import Driver, repeatable
+from demur.training.fit.devices import repeatable
+from demur.training.fit.driver import Driver
 from demur.training.options import FitOptions, TrainOptions
 from demur.training.tasks.table import TableTask
 
@@ -24,14 +26,15 @@ class Uncalibrated:
         if options.prediction or options.tolerance:
             raise DemurError("there are too few rows to hold any out; add rows")
         loaded = LoadedTable(options.data, options.only(ReadOptions), lambda text: None)
-        task, fitting = TableTask(read_for_training(loaded, [], options)), options.only(FitOptions)
+        task = TableTask(read_for_training(loaded, [], options))
+        fitting = replace(options.only(FitOptions), device="cpu")
         rows = np.arange(len(task))
         with repeatable(fitting.seed, task.most_threads):
             task.prepare(rows, rows, fitting)
             driver = Driver(task, np.full(len(rows), FIT, np.uint8), rows, fitting)
             driver.fit()
         self._network, self._input, self._units = (
-            driver.network.cpu(),
+            driver.network,
             task.input,
             Units(task.targets),
         )
