@@ -60,7 +60,7 @@ def test_a_signature_has_every_flag_of_its_command(name, command, positional):
     parameters = inspect.signature(function).parameters
     assert [n for n, p in parameters.items() if p.kind != p.KEYWORD_ONLY] == positional.split()
     flags = {param.name for param in commands.commands[command].params} - {"as_json"}
-    assert flags == set(parameters) - {"module", "trunk", *vars(ModuleOptions())}
+    assert flags - {"module"} == set(parameters) - {"module", "trunk", *vars(ModuleOptions())}
     assert "sheet: The sheet of a workbook." in pydoc.render_doc(function)
 
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Floats, Indices
-from demur.manifest import Manifest
+from demur.manifest import Manifest, interval_levels
 from demur.outputs.distribution import Distribution, expit, logit
 from demur.outputs.units import Units
 from demur.policy import ACCEPTED, DRIFT
@@ -81,8 +81,15 @@ class Adjusted(Distribution):
         return replace(super().take(rows), shift=self.shift[rows], tilt=self.tilt[rows])
 
     def quantiles(self, levels: Sequence[float] | Floats) -> Floats:
+        return self._moved(super().quantiles(levels), levels)
+
+    def interval(self, level: float) -> Floats:
+        plain = Distribution(**{f.name: getattr(self, f.name) for f in fields(Distribution)})
+        return self._moved(plain.interval(level), interval_levels(level))
+
+    def _moved(self, quantiles: Floats, levels: Sequence[float] | Floats) -> Floats:
         moves = _rounded(self.units, self.shift + np.multiply.outer(logit(levels), self.tilt))
-        return np.clip(super().quantiles(levels) + moves, self.units.floor, self.units.cap)
+        return np.clip(quantiles + moves, self.units.floor, self.units.cap)
 
     def probability_above(self, values: Floats) -> Floats:
         logits, step = np.zeros_like(self.shift), FURTHEST

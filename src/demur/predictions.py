@@ -13,9 +13,7 @@ from numpy.typing import NDArray
 
 from demur.arrays import Codes, Flags, Floats, Indices
 from demur.errors import listed
-from demur.manifest import interval_levels
 from demur.outputs.distribution import Distribution
-from demur.outputs.given import hold_given
 from demur.outputs.layouts import Layout
 from demur.policy import ACCEPTED, INVALID, REASONS, UNCERTAIN, Limits, exceeded
 from demur.query import Query
@@ -257,8 +255,7 @@ class Predictions:
         shape, invalid = self.prediction.shape, self.codes == INVALID
         fields: dict[str, Any] = {}
         if query.level is not None:
-            ends = distribution.quantiles(interval_levels(query.level))
-            hold_given(distribution, ends[0], ends[1], query.level)
+            ends = distribution.interval(query.level)
             fields["lower"], fields["upper"] = ends.reshape(2, *shape)
         if query.quantiles is not None:
             values = np.moveaxis(distribution.quantiles(query.quantiles), 0, -1)

@@ -41,9 +41,7 @@ def commands() -> None:
 @commands.command(cls=options.GroupedCommand)
 @data
 @out
-@options.declared(
-    TrainOptions, first=("target", "prediction", "ignore", "review_budget", "tolerance", "method")
-)
+@options.declared(TrainOptions, first=("target", "ignore", "review_budget", "tolerance", "method"))
 def train(**chosen: Any) -> None:
     """Fit a model, calibrate it, and write one ONNX file.
 

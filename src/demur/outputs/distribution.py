@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from demur.arrays import Floats, Indices, Singles
-from demur.manifest import Calibration
+from demur.manifest import Calibration, interval_levels
 from demur.outputs.units import Units
 
 _LOWER_HALF = 0.001, 0.005, 0.015, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.4, 0.45
@@ -116,7 +116,29 @@ class Distribution:
     def quantiles(self, levels: Sequence[float] | Floats) -> Floats:
         return self.at(self.curve.scores(levels))
 
-    def row_quantiles(self, levels: Floats) -> Floats:
+    def interval(self, level: float) -> Floats:
+        lower, upper = ends = self.quantiles(interval_levels(level))
+        self.hold_given(lower, upper, level)
+        return ends
+
+    def hold_given(self, lower: Floats, upper: Floats, level: float) -> None:
+        """Slides an interval that leaves out a given prediction up to it, at the same coverage."""
+        if self.given is None:
+            return
+        given = np.minimum(np.maximum(self.given, self.units.floor), self.units.cap)
+        (rows,) = ((given < lower) | (given > upper)).any(axis=1).nonzero()
+        if len(rows):
+            outside, given = self.take(rows), given[rows]
+            below, above = given < lower[rows], given > upper[rows]
+            share = 1 - outside.probability_above(given)
+            far_end = outside._row_quantiles(
+                np.where(below, share + level, share - level).clip(0, 1)
+            )
+            far_end = np.fmin(np.fmax(far_end, lower[rows]), upper[rows])
+            lower[rows] = np.select([below, above], [given, far_end], lower[rows])
+            upper[rows] = np.select([below, above], [far_end, given], upper[rows])
+
+    def _row_quantiles(self, levels: Floats) -> Floats:
         """At a level for each row and target."""
         scores = np.column_stack([self.curve.scores(of)[:, at] for at, of in enumerate(levels.T)])
         if self.ladder is None:
