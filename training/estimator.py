@@ -22,6 +22,10 @@ from demur.training.options import DEFAULT_LEVEL, TrainOptions
 from demur.training.tasks.uncalibrated import Uncalibrated
 
 
+class NoModel(DemurError, AttributeError):
+    """Also an AttributeError, so that `hasattr` and a notebook's display pass over it."""
+
+
 class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     """`demur.train` for a table. The parameters are its options, and `options` takes any others.
 
@@ -82,7 +86,7 @@ class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def model_(self) -> Model:
         check_is_fitted(self)
         if isinstance(self._fitted, Uncalibrated):
-            raise AttributeError(f"there is no model to serve: {self._too_few}")
+            raise NoModel(f"there is no model to serve: {self._too_few}")
         return self._fitted
 
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
