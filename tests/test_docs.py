@@ -29,8 +29,8 @@ EXAMPLES = [
     for block in BLOCKS
     if block.values[0] == "python"
     or (block.values[0] == "sh" and not NEEDS_A_HOST.search(block.values[1]))
-    # tests/training/tasks/test_torch_manual.py runs these.
-    if not block.id.startswith("docs/torch.md")
+    # tests/training/tasks/test_torch_manual.py and tests/test_existing_models.py run these.
+    if not block.id.startswith(("docs/torch.md", "docs/existing-models.md", "docs/notebooks.md"))
 ]
 START_AND_STOP = """import sys
 from demur.local_server import local_server

@@ -10,9 +10,20 @@ from demur.training.tasks import pilot
 from tests.helpers import plane
 
 # Each of these exports one model or more, which takes minutes in all. `pytest -m slow` runs them.
-SLOW = """fit_score_takes_y positive_only_tag_during_fit dtype_object pipeline_consistency
-estimators_pickle regressors_train regressor_data_not_an_array supervised_y_2d regressors_int
-fit_idempotent fit_check_is_fitted n_features_in""".split()
+SLOW = [
+    "fit_score_takes_y",
+    "positive_only_tag_during_fit",
+    "dtype_object",
+    "pipeline_consistency",
+    "estimators_pickle",
+    "regressors_train",
+    "regressor_data_not_an_array",
+    "supervised_y_2d",
+    "regressors_int",
+    "fit_idempotent",
+    "fit_check_is_fitted",
+    "n_features_in",
+]
 CHECKS = [
     pytest.param(check, id=name, marks=[pytest.mark.slow] * (name in SLOW))
     for _, check in estimator_checks_generator(demur.Regressor())

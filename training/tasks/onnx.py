@@ -61,6 +61,7 @@ def version_of(model: Any) -> str:
 class OnnxTask(TableTask):
     def __init__(self, model: Any, data: Any, asked: TrainingOptions, say: Say) -> None:
         """`model` is a path, a file's bytes or a ModelProto."""
+        asked.refuse_module_options(False, False)
         asked.refuse_image_options(has_module=False)
         loaded, more = load_with_corrections(data, asked.more, asked.only(ReadOptions), say)
         targets, ignored, categorical, numeric, split_by = column_roles(
