@@ -94,12 +94,9 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
             data = as_table(data, names, model_input.column_names())[0]
         loaded = LoadedTable(data, reading, say).without_corrections()
         if isinstance(model_input, OnnxInput):
-            wrapped, columns, model_input = (
-                model_input.wrapped,
-                model_input.columns,
-                model_input.table,
-            )
-            add_predictions(loaded, wrapped, columns, model_input.given)
+            given = model_input.table.given
+            add_predictions(loaded, model_input.wrapped, model_input.columns, given)
+            model_input = model_input.table
         table = read_for_model(loaded, model_input, manifest.targets)
         return TableTask(table, manifest.targets)
     if isinstance(layout, Joints) and layout.in_pixels:
