@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 from demur.errors import DemurError, one_line
 from demur.options import Device
 from demur.runtime.environment import cpu_limit
+from demur.training.fit.cores import yielding_when_crowded
 
 CPU = torch.device("cpu")
 # For torch's CUDA 13 build.
@@ -107,6 +108,7 @@ def repeatable(seed: int, most_threads: int, device: torch.device = CPU) -> Iter
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         restore.enter_context(torch.enable_grad())
         torch.set_num_threads(min(torch.get_num_threads(), cpu_limit(), most_threads))
+        restore.enter_context(yielding_when_crowded())
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             restore.enter_context(torch.cuda.device(device))
