@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+LOWEST_PIP := $(PIP:.venv/%=.venv-lowest/%) --no-compile
 
-.PHONY: demo test lint gpu-check
+.PHONY: demo test lint gpu-check test-lowest
 
 demo: .venv/.train
 	$(BIN)/demur demo
@@ -21,8 +22,11 @@ lint: .venv/.dev
 gpu-check: .venv/.dev
 	nvidia-smi --query-gpu=name,driver_version --format=csv
 	$(PIP) -c requirements-dev.txt -e ".[vision,gpu]"
-	$(BIN)/pytest -m gpu
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/pytest -m gpu tests/runtime/test_gpu.py; tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests
+
+# The tests, on the lowest version of each dependency that pyproject.toml allows.
+test-lowest: .venv-lowest/.installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(TESTS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "demur needs Python 3.11 or later; set PYTHON")'
@@ -40,4 +44,14 @@ $(BIN)/python:
 .venv-clients/.installed: tests/clients/requirements.txt
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/python -m pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+# The tests' own tools take whichever versions go with the lowest ones.
+.venv-lowest/.installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	$(LOWEST_PIP) uv
+	.venv-lowest/bin/uv pip compile --quiet --resolution lowest-direct --extra vision --extra postgres \
+	  --python .venv-lowest --output-file .venv-lowest/lowest.txt pyproject.toml
+	sed -E 's/==[^ ]+//' requirements-dev.txt >.venv-lowest/tools.txt
+	$(LOWEST_PIP) -r .venv-lowest/lowest.txt -r .venv-lowest/tools.txt -e .
 	touch $@

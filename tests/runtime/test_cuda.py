@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 
-from demur.runtime import routing
+from demur.runtime import devices, routing
 from demur.runtime.gpu import batch_sizes
 from demur.runtime.probe import Probe
 from tests.helpers import ROOT, program
@@ -18,6 +18,8 @@ from tests.runtime.hollow_libraries import PROVIDER
 @pytest.mark.skipif(not (PROVIDER.exists() or os.environ.get("CI")), reason="needs onnxruntime-gpu")
 def test_serving_on_a_hollow_gpu():
     program("gcc"), program("nm")
+    if devices.version() < devices.OLDEST_FOR_CUDA:
+        pytest.skip("this ONNX Runtime is too old for CUDA")
     command = [sys.executable, "-m", "pytest", "--noconftest", "tests/runtime/on_hollow_gpu.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -41,7 +43,7 @@ def test_there_are_at_most_eight_sizes_from_one_to_the_most_that_fit(most):
     ],
 )
 def test_the_gpu_takes_the_batches_from_which_it_always_wins(monkeypatch, cpu_ms, gpu_ms, expected):
-    monkeypatch.setattr(routing, "_seconds", lambda run: run() / 1_000)
+    monkeypatch.setattr(routing, "_seconds", lambda run, inputs: run(inputs) / 1_000)
     probe = Probe({"x": np.ones((1, 1))}, lambda inputs: [inputs["x"]], {"y": 0})
     runs = (lambda inputs, ms=ms: ms(len(inputs["x"])) for ms in (cpu_ms, gpu_ms))
     assert routing.measure_crossover(probe, [1, 4, 16, 64], *runs) == expected

@@ -41,6 +41,10 @@ def onnxruntime() -> Any:
     return ort
 
 
+def version() -> tuple[int, ...]:
+    return tuple(map(int, onnxruntime().__version__.split(".")[:2]))
+
+
 def cpu_session(graph: bytes) -> Session:
     return _session(graph, _options(), "CPUExecutionProvider")
 
@@ -114,9 +118,8 @@ def load_cuda() -> None:
         raise DemurError(f"the NVIDIA driver found no usable GPU (CUDA error {status})")
     if CUDA not in onnxruntime().get_available_providers():
         raise DemurError("this build of ONNX Runtime has no CUDA support")
-    if tuple(map(int, (version := onnxruntime().__version__).split(".")[:2])) < OLDEST_FOR_CUDA:
-        raise DemurError(
-            f'ONNX Runtime {version} is too old for it; in a clone, run: pip install ".[gpu]"'
-        )
+    if version() < OLDEST_FOR_CUDA:
+        old = f"ONNX Runtime {onnxruntime().__version__} is too old for it"
+        raise DemurError(f'{old}; in a clone, run: pip install ".[gpu]"')
     with contextlib.redirect_stdout(io.StringIO()):
         onnxruntime().preload_dlls()

@@ -16,6 +16,7 @@ from demur.errors import DemurError
 
 Result = TypeVar("Result")
 
+_NAME = "demur-gpu"
 _jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any] | None]] = queue.SimpleQueue()
 _starting = threading.Lock()
 _process: int | None = None
@@ -25,6 +26,8 @@ def call(work: Callable[[], Result]) -> Result:
     """Jobs run in the order of their calls, so keep each one short."""
     if _process != os.getpid():
         _start()
+    if threading.current_thread().name == _NAME:
+        return work()
     future: Future[Result] = Future()
     _jobs.put((work, future))
     return future.result()
@@ -39,7 +42,7 @@ def _start() -> None:
     global _process
     with _starting:
         if _process is None:
-            threading.Thread(target=_serve, name="demur-gpu", daemon=True).start()
+            threading.Thread(target=_serve, name=_NAME, daemon=True).start()
             _process = os.getpid()
     if _process != os.getpid():
         raise DemurError("a forked process cannot use its parent's GPU; start it by `spawn`")

@@ -3,11 +3,12 @@
 import functools
 import math
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from demur.runtime.probe import Probe, Run
+from demur.runtime import gpu_thread
+from demur.runtime.probe import Probe, Run, Tensors
 
 # The service answers a small CPU batch on its event loop, and hands a GPU batch to a thread.
 HANDOVER_SECONDS = 0.000_2
@@ -20,11 +21,12 @@ def measure_crossover(probe: Probe, sizes: Sequence[int], on_cpu: Run, on_gpu: R
     gpu: list[float] = []
     for at, size in enumerate(sizes):
         inputs = probe.inputs(size)
-        gpu.append(_seconds(functools.partial(on_gpu, inputs)))
+        # On the GPU's thread, so that the time leaves out any wait behind a model in service.
+        gpu.append(gpu_thread.call(functools.partial(_seconds, on_gpu, inputs)))
         if at > 1 and cpu[-1] > LONG_SECONDS:
             cpu.append(cpu[-1] * size / sizes[at - 1])
         else:
-            cpu.append(_seconds(functools.partial(on_cpu, inputs)))
+            cpu.append(_seconds(on_cpu, inputs))
     return crossover(sizes, cpu, gpu)
 
 
@@ -37,6 +39,7 @@ def crossover(sizes: Sequence[int], cpu: Sequence[float], gpu: Sequence[float]) 
     return math.inf if most == sizes[-1] else most + 1
 
 
-def _seconds(run: Callable[[], object]) -> float:
-    first = timeit.timeit(run, number=1)
-    return first if first > LONG_SECONDS else min(timeit.repeat(run, repeat=4, number=1))
+def _seconds(run: Run, inputs: Tensors) -> float:
+    timer = timeit.Timer(functools.partial(run, inputs))
+    first = timer.timeit(1)
+    return first if first > LONG_SECONDS else min(timer.repeat(4, 1))

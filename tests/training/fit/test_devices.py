@@ -1,14 +1,20 @@
 """torch's view of the GPU is replaced, since none is here. `make gpu-check` fits on a real one."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import demur
-from demur.training.fit import devices
+from demur.training import api
+from demur.training.fit import devices, driver
+from demur.training.tasks import encoded, pilot
+from tests.figures import TINY, write_people, write_rooms
 from tests.helpers import ROOT, plane
+from tests.training.fit.other_device import DEVICE as ELSEWHERE
+from tests.training.fit.other_device import OtherDevice
 
-GPU, ELSEWHERE = torch.device("cuda", 0), torch.device("meta")
+GPU = torch.device("cuda", 0)
 
 
 def old_driver(device):
@@ -67,6 +73,52 @@ def test_plain_tensors_move_with_a_module_and_one_that_cannot_move_stays(monkeyp
     assert device == devices.CPU and "does not run on it" in why
     with pytest.raises(demur.DemurError, match="CUDA was asked for, but the network does not"):
         devices.choose_for(fixed, lambda: torch.ones(2, 3), "cuda")
+
+
+class Fitted(Exception):
+    pass
+
+
+def lopsided():
+    rng = np.random.default_rng(0)
+    return dict(plane(1_500).to_dict(), y=rng.lognormal(0, 1.5, 1_500) * (rng.random(1_500) > 0.7))
+
+
+FITS = {
+    "der": lambda _, **more: demur.train(plane(300), **more),
+    "dropout": lambda _, **more: demur.train(plane(300), method="mc-dropout", **more),
+    "several": lambda _, **more: demur.train(plane(300), target="c,y", multivariate=True, **more),
+    "lopsided": lambda _, **more: demur.train(lopsided(), **more),
+    "wrap": lambda _, **more: demur.wrap(Plain(lambda: 1), tuple(torch.rand(2, 300, 3)), **more),
+    "pose": lambda at, **more: demur.train(write_people(at, "p", 100, 0), **TINY | SMALL | more),
+    "depth": lambda at, **more: demur.train(write_rooms(at, "r", 100, 0), **TINY | SMALL | more),
+}
+SMALL = {"image_size": 32}
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_a_fit_keeps_its_tensors_on_its_device_and_exports_from_the_cpu(
+    name, tmp_path, monkeypatch
+):
+    def export(network, inputs):
+        network(inputs)
+        raise Fitted
+
+    adam, clip = torch.optim.AdamW, nn.utils.clip_grad_norm_
+    chosen = {"cuda": (ELSEWHERE, None), "cpu": (devices.CPU, None)}
+    monkeypatch.setattr(devices, "choose", chosen.get)
+    monkeypatch.setattr(api, "export", export)
+    monkeypatch.setattr(pilot, "STEPS", 3)
+    monkeypatch.setattr(encoded, "FEWEST_STEPS", 2)
+    # torch has these three only for devices that it knows.
+    monkeypatch.setattr(torch.optim, "AdamW", lambda groups, **_: adam(groups))
+    monkeypatch.setattr(nn.utils, "clip_grad_norm_", lambda weights, most, **_: clip(weights, most))
+    monkeypatch.setattr(driver, "half_precision", lambda device: None)
+    with OtherDevice():
+        with pytest.raises(RuntimeError, match="two devices"):
+            torch.ones(2, device=ELSEWHERE) + torch.ones(2)
+        with pytest.raises(Fitted):
+            FITS[name](tmp_path, epochs=1, device="cuda", quiet=True)
 
 
 def test_a_checkpoints_random_state_has_the_gpus_generator(monkeypatch):
