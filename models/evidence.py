@@ -70,10 +70,13 @@ class Evidence(nn.Module):
 
     def forward(self, features: Tensor, novelty: Tensor, noise: Tensor) -> Tensor:
         """Epistemic covariance [rows, groups, n, n], in the shape of the noise's."""
-        _, width, groups, dims = self.shape
-        projected = torch.unflatten(features @ self.roots, -1, (groups, width))
+        _, _, groups, dims = self.shape
+        projected = features @ self.roots
+        if groups > 1:
+            projected = torch.unflatten(projected, -1, (groups, -1))
+        by_member = (projected * projected).sum(-1, keepdim=groups == 1)
         excess = (novelty[:, None] - 1).relu()
-        variance = (projected * projected).sum(-1).mean(0) + excess * excess * self.novelty_gain
+        variance = by_member.mean(0) + excess * excess * self.novelty_gain
         if dims == 1:
             return variance[..., None, None]
         return noise * (variance / mean_variance(noise))[..., None, None]

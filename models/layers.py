@@ -21,7 +21,10 @@ class MemberLinear(nn.Module):
         if self.training:
             return torch.baddbmm(self.bias, features.expand(len(weight), -1, -1), weight)
         # With one matrix, all dropout masks go through a single product.
-        return features @ (weight[0] if len(weight) == 1 else weight) + self.bias
+        product = features @ (weight[0] if len(weight) == 1 else weight)
+        if self.bias is None:  # It has been folded into the weights, which have the members' axis.
+            return product if product.ndim == 3 else product[None]
+        return product + self.bias
 
 
 class FixedMaskDropout(nn.Module):

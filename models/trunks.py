@@ -85,6 +85,8 @@ class TableTrunk(Trunk):
     fine detail only where the data asks for it. Gates fold into the weights at export.
     """
 
+    fixed_waves: Tensor | None
+
     def __init__(
         self,
         inputs: int,
@@ -114,12 +116,19 @@ class TableTrunk(Trunk):
             MemberLinear(members, width, width) for _ in range(TABLE_DEPTH - 1)
         )
         self.dropouts = _dropouts(TABLE_DEPTH, width, dropout, samples)
+        self.has_dropout = dropout > 0
+        self.register_buffer("fixed_waves", None)
+
+    def wave_matrix(self) -> Tensor:
+        """Inputs to angles. At run time, a product is quicker than broadcasting a short axis."""
+        if self.fixed_waves is not None:
+            return self.fixed_waves
+        return (self.selector * self.frequencies).flatten(1)
 
     def forward(self, inputs: Tensor) -> Features:
-        waved = inputs
-        if self.numbers:
-            # A matrix product is quicker at run time than broadcasting over a short axis.
-            angles = inputs @ (self.selector * self.frequencies).flatten(1)
+        waved, waves = inputs, self.wave_matrix()
+        if waves.numel():
+            angles = inputs @ waves
             waved = torch.cat([inputs, angles.sin(), angles.cos()], dim=1)
         features: Tensor = self.dropouts[0](nn.functional.silu(self.first(waved, self.gates)))
         for layer, dropout in zip(self.hidden, self.dropouts[1:], strict=True):

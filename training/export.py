@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +13,11 @@ from onnxscript import opset20
 
 from demur.errors import DemurError, errors_at, one_line
 from demur.inputs.base import GRAPH_INPUT
+from demur.models.folding import with_biases_folded
 from demur.models.network import Network
 from demur.models.trunks import Inputs, each
 from demur.runtime import devices
+from demur.training.simplify import simplify
 
 
 def export(network: Network, inputs: Inputs) -> onnx.ModelProto:
@@ -32,7 +33,7 @@ def export(network: Network, inputs: Inputs) -> onnx.ModelProto:
     try:
         with warnings.catch_warnings(action="ignore"), _without_stack_traces():
             program: Any = torch.onnx.export(
-                network,
+                with_biases_folded(network),
                 kwargs={"inputs": each(inputs, lambda tensor: tensor[:3])},
                 dynamo=True,
                 input_names=list(named),
@@ -46,9 +47,8 @@ def export(network: Network, inputs: Inputs) -> onnx.ModelProto:
         why = one_line(error.__cause__ or error)
         raise DemurError(f"torch cannot export this network to ONNX: {why}") from error
     model: onnx.ModelProto = program.model_proto
+    simplify(model)
     strip_notes(model.graph)
-    _match_ranks_of_constants(model.graph)
-    del model.graph.value_info[:]
 
     session = devices.cpu_session(model.SerializeToString())
     actual = session.run(names, examples)
@@ -79,22 +79,3 @@ def strip_notes(graph: onnx.GraphProto) -> None:
 
 def _softplus(values: Any) -> Any:
     return opset20.Softplus(values)
-
-
-def _match_ranks_of_constants(graph: onnx.GraphProto) -> None:
-    """ONNX Runtime adds a scalar to a tensor whose last axis is 1 one element at a time.
-
-    With axes of 1 in front of the scalar, it takes the whole tensor at once.
-    """
-    ranks = {v.name: len(v.type.tensor_type.shape.dim) for v in (*graph.value_info, *graph.output)}
-    constants = {c.name: c for c in graph.initializer if math.prod(c.dims) == 1}
-    reshaped = {}
-    for node in graph.node:
-        for at, name in enumerate(node.input):
-            if node.op_type in ("Add", "Sub", "Mul", "Div") and name in constants:
-                if (rank := ranks.get(node.output[0])) is None:
-                    continue
-                node.input[at] = f"{name}_rank_{rank}"
-                values = onnx.numpy_helper.to_array(constants[name]).reshape([1] * rank)
-                reshaped[node.input[at]] = onnx.numpy_helper.from_array(values, node.input[at])
-    graph.initializer.extend(reshaped.values())

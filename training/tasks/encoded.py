@@ -13,6 +13,7 @@ from demur.training.options import FitOptions
 from demur.training.tasks.base import Architecture, Recipe, Task
 
 FEWEST_STEPS = 300
+FEW_LABELS, MANY_ROWS = 2_000, 30_000
 
 
 class EncodedTask(Task):
@@ -31,7 +32,10 @@ class EncodedTask(Task):
     def build(self, rows: Indices, options: FitOptions) -> Architecture:
         method, inputs = method_named(options.method), self.inputs.shape[1]
         members, masks = options.members or method.members, options.masks or 1
-        width = options.width or (128 if len(rows) > 30_000 or method.dropout else 48)
+        # One short of a multiple of 16 leaves a unit to carry the biases, in models/folding.py.
+        is_small = members > 1 and len(rows) * len(self.targets) <= FEW_LABELS
+        usual = 127 if len(rows) > MANY_ROWS else 31 if is_small else 47
+        width = options.width or (128 if method.dropout else usual)
         trunk = TableTrunk(
             inputs, self.waved, members, width, len(rows), options.dropout_rate, masks
         )
