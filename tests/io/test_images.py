@@ -117,3 +117,63 @@ def test_base64_as_tools_write_it():
 def test_a_request_has_a_limit_on_its_pixels_together():
     with pytest.raises(ValueError, match="in parts"):
         WHOLE.rows([instance(claiming(7_900, 7_900))] * 5, request=True)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "P", "L", "I;16"])
+@pytest.mark.parametrize("box", [None, [700, 300, 90, 70], [1_200, -100, 900, 900]])
+def test_a_large_image_is_converted_in_strips_to_the_same_pixels(mode, box):
+    plain = PICTURE.resize((1_801, 1_203)).convert("L" if mode == "I;16" else mode)
+    large = Image.fromarray(np.asarray(plain).astype(np.uint16) * 257) if mode == "I;16" else plain
+    assert np.abs(seen(large, BOXED, box) - seen(plain.convert("RGB"), BOXED, box)).max() <= 4
+
+
+def test_formats_that_take_more_memory_have_lower_limits():
+    large = Image.new("L", (5_100, 5_100))
+    files = [saved(large, "JPEG"), saved(large, "JPEG", progressive=True)]
+    files += [saved(large, "WEBP", lossless=True, method=0, quality=0), claiming(70_000, 1)]
+    problems = {row: str(why) for row, why in WHOLE.rows(files).problems.items()}
+    assert list(problems) == [1, 2, 3]
+    assert "25,000,000 for a progressive JPEG" in problems[1]
+    assert "17,000,000 for WebP" in problems[2] and "65,535" in problems[3]
+
+
+def exif_of(*entries, header=b"II*\0\x08\0\0\0", count=None):
+    table = b"".join(struct.pack("<HHII", *entry) for entry in entries)
+    return b"Exif\0\0" + header + struct.pack("<H", count or len(entries)) + table + bytes(4)
+
+
+SIDEWAYS, MAKE, LOST_MAKE = (0x0112, 3, 1, 6), (0x010F, 2, 2, 65), (0x010F, 2, 20, 5_000)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(
+    ("exif", "readable"),
+    [
+        (exif_of(LOST_MAKE, SIDEWAYS), True),
+        (exif_of(SIDEWAYS, count=900), True),
+        (exif_of(MAKE, SIDEWAYS)[:-12], False),
+        (exif_of(SIDEWAYS, header=b"XX*\0\x08\0\0\0"), False),
+        (exif_of(SIDEWAYS, header=b"II*\0\xff\xff\0\0"), False),
+        (exif_of((0x0112, 3, 1, 66)), False),
+        (exif_of((0x0112, 99, 1, 6)), False),
+    ],
+    ids=range(7),
+)
+def test_damaged_exif_gives_the_upright_image_or_a_refusal(kind, exif, readable):
+    rows = WHOLE.rows([saved(PICTURE.transpose(STORED_FOR[6]), kind, exif=exif, quality=95)])
+    if readable:
+        assert np.abs(rows.values[0] - seen(PICTURE)).mean() < 2
+    else:
+        assert "EXIF data is damaged" in str(rows.problems[0])
+
+
+@pytest.mark.parametrize("exif", [exif_of(), exif_of(MAKE), exif_of((0x0112, 3, 1, 0))])
+def test_exif_that_names_no_turn_leaves_the_image_as_it_is(exif):
+    assert np.abs(seen(saved(PICTURE, "JPEG", exif=exif, quality=95)) - seen(PICTURE)).mean() < 2
+
+
+def test_a_png_may_have_its_orientation_after_its_pixels():
+    content, chunk = saved(PICTURE.transpose(STORED_FOR[6])), b"eXIf" + exif_of(SIDEWAYS)[6:]
+    late = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    assert np.abs(seen(content[:-12] + late + content[-12:]) - seen(PICTURE)).max() <= 1

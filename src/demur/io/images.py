@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import io
 import math
 import os
@@ -12,26 +13,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from demur.arrays import Floats
 from demur.errors import DemurError
 from demur.inputs.columns import NumberColumn
+from demur.io.orientation import MIRRORED, TO_UPRIGHT, TURNED, orientation_of
+from demur.runtime.budget import Budget
 
 FORMATS = ("JPEG", "PNG", "WEBP")
 _READ_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp"
 # Other formats too, so that a file in one is refused and not passed over.
 SUFFIXES = (*_READ_SUFFIXES, ".avif", ".bmp", ".gif", ".heic", ".heif", ".tif", ".tiff")
-MOST_PIXELS = 64_000_000
+MOST_PIXELS, LONGEST_SIDE = 64_000_000, 65_535
+# Shared by all the images that a process is decoding at one time.
+_DECODING = Budget(300_000_000)
+# Converting an image takes several copies of it, so a larger one goes in strips.
+MOST_CONVERTED, STRIP_PIXELS, REDUCING_GAP = 1_000_000, 250_000, 3
+_PNG_METADATA = b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp"
 # Fills what a window takes from beyond the image: the usual mean colour of photographs.
 PADDING = 124, 116, 104
-TURNED_ORIENTATIONS = 5, 6, 7, 8
-FLIPS = (2, 3, 6, 7), (3, 4, 7, 8)
 
 Pixels = NDArray[np.uint8]
 Size = tuple[int, int]
+Box = tuple[float, float, float, float]
 Source = bytes | os.PathLike[str] | Image.Image | np.ndarray
 MAP_SUFFIXES = ".png", ".npy"
+
+
+class Decoder(NamedTuple):
+    """Each limit keeps one image within the memory for decoding."""
+
+    most_pixels: int
+    spare: int
+    """Bytes that it needs for each pixel, beside the image's own four."""
+    words: str = ""
+
+
+IN_ROWS = Decoder(MOST_PIXELS, 0)
+IN_PASSES = Decoder(25_000_000, 8, " for a progressive JPEG")
+WEBP = Decoder(17_000_000, 16, " for WebP")
+
+
+class _Span(NamedTuple):
+    """The part of a window's side that is inside the image: in pixels given, and the image's."""
+
+    first: int
+    length: int
+    start: float
+    end: float
 
 
 class Window(NamedTuple):
@@ -50,21 +80,33 @@ class Photo:
     """An image whose header has been read and checked. Its pixels wait for `pixels`."""
 
     def __init__(self, source: Source) -> None:
-        self._opened_here = not isinstance(source, Image.Image)
         with readable():
-            self._image = source if isinstance(source, Image.Image) else _open(source)
-            width, height = self._image.size
-            if not 0 < width * height <= MOST_PIXELS:
-                raise DemurError(_too_large(f"{width:,} x {height:,} pixels"))
-            self.area = width * height
-            self.format = str(self._image.format).lower().replace("mpo", "jpeg")
+            self._source = Path(source).read_bytes() if isinstance(source, os.PathLike) else source
+            self._image = image = _open(self._source)
+            self.format = str(image.format).lower().replace("mpo", "jpeg")
+            self.area = image.width * image.height
+            self._decoder = _decoder_of(image) if isinstance(self._source, bytes) else IN_ROWS
+        size = f"{image.width:,} x {image.height:,} pixels"
+        if not 0 < self.area <= self._decoder.most_pixels:
+            raise DemurError(_too_large(size, self._decoder))
+        if max(image.size) > LONGEST_SIDE:
+            raise DemurError(f"the image has {size}, and a side's limit is {LONGEST_SIDE:,}")
+
+    @functools.cached_property
+    def _orientation(self) -> int:
+        with readable():
+            content = self._source
+            if self.format != "png" or not isinstance(content, bytes) or "exif" in self._image.info:
+                return orientation_of(self._image)
+            # A PNG may keep its orientation after its pixels, where only decoding reaches it.
+            if not any(mark in content for mark in _PNG_METADATA):
+                return 1
+            with self._decoded(_open(content)) as image:
+                return orientation_of(image)
 
     def upright_size(self) -> Size:
-        """A PNG may keep its orientation after its pixels, so this can decode it."""
-        with readable():
-            turned = self._image.getexif().get(ExifTags.Base.Orientation) in TURNED_ORIENTATIONS
         width, height = self._image.size
-        return (height, width) if turned else (width, height)
+        return (height, width) if self._orientation in TURNED else (width, height)
 
     def whole(self, width: int, height: int) -> Pixels:
         across, down = self.upright_size()
@@ -73,23 +115,43 @@ class Photo:
     def pixels(self, window: Window, height: int, width: int) -> Pixels:
         """[height, width, 3]. Call it once."""
         size, image, shrunk = self.upright_size(), self._image, 1.0
+        across, down = map(_span, window[:2], window[2:], size, (width, height))
+        # The window is turned to the stored image, since a turned copy would double the memory.
+        x, y = (down, across) if self._orientation in TURNED else (across, down)
+        (left, right), (top, bottom) = (
+            (extent - span.end, extent - span.start) if self._orientation in mirrored else span[2:]
+            for span, extent, mirrored in zip((x, y), image.size, MIRRORED, strict=True)
+        )
         needed = max(width / window.half_width, height / window.half_height)
+        canvas = Image.new("RGB", (width, height), PADDING)
         with readable():
             # JPEG can decode at a half to an eighth of its size. This keeps twice what is needed.
-            if self._opened_here and needed <= 0.5:
+            if isinstance(self._source, bytes) and needed <= 0.5:
                 stored_width = image.width
                 least = math.ceil(image.width * needed), math.ceil(image.height * needed)
                 if drafted := image.draft(None, least):
                     shrunk = drafted[1][2] / stored_width
-            image.load()
-            if (orientation := image.getexif().get(ExifTags.Base.Orientation, 1)) != 1:
-                image = ImageOps.exif_transpose(image)
-            # Shrinking rounds the size up, and a flip brings that spare edge to the front.
-            start = [
-                (rounded - exact * shrunk) * (orientation in flips)
-                for rounded, exact, flips in zip(image.size, size, FLIPS, strict=True)
-            ]
-            return _resampled(_as_rgb(image), size, (shrunk, *start), window, (width, height))
+            with self._decoded(image):
+                if min(x.length, y.length) <= 0:
+                    return np.asarray(canvas)
+                box = left * shrunk, top * shrunk, right * shrunk, bottom * shrunk
+                part = _resized(image, box, (x.length, y.length))
+        if self._orientation != 1:
+            part = part.transpose(TO_UPRIGHT[self._orientation])
+        canvas.paste(part, (across.first, down.first))
+        return np.asarray(canvas)
+
+    @contextlib.contextmanager
+    def _decoded(self, image: Image.Image) -> Iterator[Image.Image]:
+        with _DECODING.share(4 * image.width * image.height + self._decoder.spare * self.area):
+            try:
+                image.load()
+                yield image
+            finally:
+                if image is not self._source:
+                    image.close()
+                    # A WebP's decoder keeps two copies of the pixels.
+                    vars(image).pop("_decoder", None)
 
 
 @contextlib.contextmanager
@@ -114,11 +176,25 @@ def data_uri(image: Image.Image) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
 
 
-def _too_large(size: str) -> str:
-    return f"the image has {size}, and the limit is {MOST_PIXELS:,}; scale it down"
+def _too_large(size: str, decoder: Decoder = IN_ROWS) -> str:
+    limit = f"{decoder.most_pixels:,}{decoder.words}"
+    return f"the image has {size}, and the limit is {limit}; scale it down"
 
 
-def _open(source: Any) -> Image.Image:
+def _decoder_of(image: Any) -> Decoder:
+    """Of a file that has just been opened."""
+    if image.format in ("PNG", "WEBP"):
+        return WEBP if image.format == "WEBP" else IN_ROWS
+    # Opening stops after the first scan's header. With a scan for each colour, all are kept too.
+    header = b"\xff\xda" + struct.pack(">HB", 6 + 2 * image.layers, image.layers)
+    image.fp.seek(-8 - 2 * image.layers, os.SEEK_CUR)
+    in_one_scan = image.fp.read(len(header)) == header and not image.info.get("progressive")
+    return IN_ROWS if in_one_scan else IN_PASSES
+
+
+def _open(source: bytes | Image.Image | np.ndarray) -> Image.Image:
+    if isinstance(source, Image.Image):
+        return source
     if isinstance(source, np.ndarray):
         if source.dtype not in (np.uint8, np.uint16) or source.shape[2:] not in [(), (3,), (4,)]:
             raise DemurError(
@@ -126,8 +202,7 @@ def _open(source: Any) -> Image.Image:
                 f"{list(source.shape)}"
             )
         return Image.fromarray(source)
-    content = source if isinstance(source, bytes) else Path(source).read_bytes()
-    return Image.open(io.BytesIO(content), formats=FORMATS)
+    return Image.open(io.BytesIO(source), formats=FORMATS)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -144,27 +219,34 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _resampled(
-    image: Image.Image, size: Size, decoded: tuple[float, ...], window: Window, wanted: Size
-) -> Pixels:
-    """`size` is the whole image's. `decoded` is the scale and the x and y that it starts at now."""
+def _span(centre: float, half: float, extent: int, count: int) -> _Span:
+    start, step = centre - half, 2 * half / count
+    first = max(0, math.ceil(-start / step - 1e-6))
+    stop = min(count, math.floor((extent - start) / step + 1e-6))
+    ends = max(0, start + first * step), min(extent, start + stop * step)
+    return _Span(first, stop - first, *ends)
 
-    def span(centre: float, half: float, extent: int, count: int) -> tuple[slice, float, float]:
-        start, step = centre - half, 2 * half / count
-        first = max(0, math.ceil(-start / step - 1e-6))
-        stop = min(count, math.floor((extent - start) / step + 1e-6))
-        return slice(first, stop), max(0, start + first * step), min(extent, start + stop * step)
 
-    across, left, right = span(window.x, window.half_width, size[0], wanted[0])
-    down, top, bottom = span(window.y, window.half_height, size[1], wanted[1])
-    inside = across.stop - across.start, down.stop - down.start
-    canvas = Image.new("RGB", wanted, PADDING)
-    if min(inside) > 0:
-        scale, x, y = decoded
-        box = x + left * scale, y + top * scale, x + right * scale, y + bottom * scale
-        part = image.resize(inside, Image.Resampling.BILINEAR, box, reducing_gap=3)
-        canvas.paste(part, (across.start, down.start))
-    return np.asarray(canvas)
+def _resized(image: Image.Image, box: Box, size: Size) -> Image.Image:
+    is_plain = image.mode == "RGB" and not image.has_transparency_data
+    if not is_plain and image.width * image.height > MOST_CONVERTED:
+        image, box = _converted_in_strips(image, box, size)
+    return _as_rgb(image).resize(size, Image.Resampling.BILINEAR, box, reducing_gap=REDUCING_GAP)
+
+
+def _converted_in_strips(image: Image.Image, box: Box, size: Size) -> tuple[Image.Image, Box]:
+    """What lies in and around the box, reduced as it is converted, and where the box is in that."""
+    steps = (box[2] - box[0]) / size[0], (box[3] - box[1]) / size[1]
+    x_by, y_by = (max(1, int(step / REDUCING_GAP)) for step in steps)
+    left, top = (max(0, int(box[at] - steps[at] - 1)) for at in (0, 1))
+    right, bottom = (min(image.size[at], int(box[at + 2] + steps[at] + 2)) for at in (0, 1))
+    reduced = Image.new("RGB", (math.ceil((right - left) / x_by), math.ceil((bottom - top) / y_by)))
+    rows = y_by * math.ceil(STRIP_PIXELS / (right - left) / y_by)
+    for start in range(top, bottom, rows):
+        strip = _as_rgb(image.crop((left, start, right, min(start + rows, bottom))))
+        reduced.paste(strip.reduce((x_by, y_by)), (0, (start - top) // y_by))
+    x0, y0, x1, y1 = box
+    return reduced, ((x0 - left) / x_by, (y0 - top) / y_by, (x1 - left) / x_by, (y1 - top) / y_by)
 
 
 def read_map(content: bytes) -> np.ndarray:
