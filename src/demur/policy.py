@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demur.arrays import Codes, Flags, Floats
+from demur.arrays import Codes, Flags, Floats, compact
 from demur.errors import DemurError, quoted
 from demur.manifest import Policy
 from demur.options import PerTarget
@@ -24,6 +24,8 @@ Limits = Mapping[str, Sequence[float | None]]
 class Decider:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
+        self._threshold = compact(policy.threshold or 0)
+        self._max_novelty = compact(policy.max_novelty)
         self._weights: Floats = np.array(policy.weights or 1.0)
         self._amounts = np.array([tolerance.amount for tolerance in policy.tolerance or []])
         self._relative = np.array([tolerance.relative for tolerance in policy.tolerance or []])
@@ -72,14 +74,15 @@ class Decider:
         if self._policy.threshold is None:
             over = exceeded(estimate, self._policy.limits, estimate.prediction.shape[-1])
         else:
-            scores, threshold = self.scores(estimate), self._policy.threshold
+            scores, threshold = self.scores(estimate), self._threshold
             if estimate.new_group is None or (other := self._policy.new_group_threshold) is None:
                 over = scores > threshold
             else:
                 over = scores > np.where(estimate.new_group[:, None], other, threshold)
             estimate.scores = None if self._policy.tolerance is None else scores
-        codes = np.logical_or.reduce(over, axis=1).view(np.uint8)
-        codes[estimate.novelty > self._policy.max_novelty] = NOVEL
+        uncertain = over.flatten() if over.shape[1] == 1 else np.logical_or.reduce(over, axis=1)
+        codes = uncertain.view(np.uint8)
+        codes[estimate.novelty > self._max_novelty] = NOVEL
         return codes, over
 
 

@@ -46,13 +46,14 @@ class Encoder:
         numbers = [(at, c) for at, c in ordered if isinstance(c, NumberColumn) and c.low < c.high]
         self.numbers = np.array([at for at, _ in numbers], np.intp)
         self.flagged = [at for at, c in ordered if c.optional and c.kind != "category"]
-        self._origin = np.array([c.origin for _, c in numbers])
-        self._per_knee = np.array([1 / c.knee for _, c in numbers])
-        self._center = np.array([c.center for _, c in numbers])
-        self._per_scale = np.array([1 / c.scale for _, c in numbers])
+        # Each has the shape of one row, so that a lone row needs no broadcasting, which is slow.
+        self._origin = np.array([[c.origin for _, c in numbers]])
+        self._per_knee = np.array([[1 / c.knee for _, c in numbers]])
+        self._center = np.array([[c.center for _, c in numbers]])
+        self._per_scale = np.array([[1 / c.scale for _, c in numbers]])
         self._codes = {at: _codes(c) for at, c in ordered if isinstance(c, CategoryColumn)}
         self._clocks = {at: c for at, c in ordered if isinstance(c, DateColumn | TimeColumn)}
-        self._low, self._high = np.array([familiar_range(c) for c in columns]).T.copy()
+        self._low, self._high = np.array([[familiar_range(c)] for c in columns]).T.copy()
         self._optional = np.array([c.optional for c in columns])
         self.pooled = {at: c for at, c in ordered if isinstance(c, CategoryColumn) and c.pooled}
         self._other, self._widening = np.full(len(columns), np.nan), np.ones(len(columns))
@@ -95,10 +96,12 @@ class Encoder:
 
         inputs = np.empty((len(values), self.width), np.float32)
         inputs[:, :count] = numbers
-        inputs[:, count : count + len(self.flagged)] = np.isnan(values[:, self.flagged])
+        if self.flagged:
+            inputs[:, count : count + len(self.flagged)] = np.isnan(values.take(self.flagged, 1))
         for at, codes in self._codes.items():
             # fmin sends a missing value to the last row of codes.
-            inputs[:, self.spans[at]] = codes[np.fmin(values[:, at], len(codes) - 1).astype(int)]
+            levels = np.fmin(values[:, at], len(codes) - 1.0).astype(int)
+            inputs[:, self.spans[at]] = codes.take(levels, 0)
         for at, column in self._clocks.items():
             inputs[:, self.spans[at]] = _clock_inputs(column, values[:, at])
         return Encoded(inputs, novel, problems, self._context(values))

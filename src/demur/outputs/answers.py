@@ -109,7 +109,7 @@ def _void_invalid(outputs: Outputs, estimate: Estimate, codes: Codes) -> dict[in
     """Leaves no number in a row that could not be read or computed, and returns why."""
     details = {row: str(problem) for row, problem in outputs.problems.items()}
     sums = estimate.prediction + estimate.uncertainty
-    finite = np.isfinite(sums + outputs.layout.per_site(outputs.novelty[:, None]))
+    finite = np.isfinite(sums + outputs.layout.per_site(outputs.novelty[:, None].astype(float)))
     if np.count_nonzero(finite) < finite.size:
         failed = np.flatnonzero(~finite.reshape(len(codes), -1).all(axis=1)).tolist()
         details = dict.fromkeys(failed, "the model's output is not finite") | details

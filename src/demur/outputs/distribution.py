@@ -111,7 +111,8 @@ class Distribution:
 
     def at(self, scores: Floats, weights: Floats | None = None) -> Floats:
         """The same as values, in the targets' units."""
-        return self.units.restore(self.location + self.offsets(scores, weights), self.windows)
+        standard = self.location.astype(float) + self.offsets(scores, weights)
+        return self.units.restore(standard, self.windows)
 
     def quantiles(self, levels: Sequence[float] | Floats) -> Floats:
         return self.at(self.curve.scores(levels))

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from demur.arrays import Flags, Floats, Indices, Singles
+from demur.arrays import Flags, Floats, Indices, Singles, compact
 from demur.inputs.columns import Problem
 from demur.manifest import Calibration, Target, interval_levels
 from demur.outputs.distribution import (
@@ -119,7 +119,8 @@ class Outputs:
         if variance is None:
             return None
         joint = variance.ndim > self.location.ndim
-        return np.sqrt(variance.diagonal(0, -2, -1) if joint else variance) * scale
+        root: Floats = np.sqrt(variance.diagonal(0, -2, -1) if joint else variance).astype(float)
+        return root * scale
 
     def covariance(
         self, variance: Singles | None, scale: Floats, gain: Floats | float = 1
@@ -161,8 +162,9 @@ class Estimate:
 class Postprocessor:
     def __init__(self, targets: Sequence[Target], calibration: Calibration) -> None:
         self.units, self._curve, self._calibration = Units(targets), Curve(calibration), calibration
-        self._scales = np.array(calibration.aleatoric_scale), np.array(calibration.epistemic_scale)
+        self._scales = compact(calibration.aleatoric_scale), compact(calibration.epistemic_scale)
         self._ranks = np.array(calibration.novelty_ranks, np.float32)
+        self._shares = np.arange(len(self._ranks) + 1) / len(self._ranks)
         self._has_mean, lopsided = targets[0].has_mean, targets[0].lopsided
         levels, self._masses = [0.5, *interval_levels(calibration.level)], None
         if self._has_mean and any(t.transform or t.piled or t.lopsided for t in targets):
@@ -200,7 +202,7 @@ class Postprocessor:
         gains = [slope, slope]
         if stretch is not None:
             gains = [slope * gain for gain in _shares(parts, spread, stretch)]
-        novelty = self._ranks.searchsorted(outputs.novelty) / len(self._ranks)
+        novelty = self._shares.take(self._ranks.searchsorted(outputs.novelty))
         if outputs.novel_cells is not None:
             novelty[outputs.novel_by_rule] = 1
         estimate = Estimate(
@@ -228,7 +230,8 @@ class Postprocessor:
     ) -> tuple[Floats | None, Floats]:
         """The mean, and the standard deviation over `spread`."""
         if self._masses is None:
-            return values[0] if self._has_mean else None, self.units.slope(values[0], windows)
+            median = values[0]
+            return median if self._has_mean else None, self.units.slope(median, windows)
         mean, deviation = moments(values[3:], self._masses)
         return mean, deviation / spread
 

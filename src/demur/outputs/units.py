@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from demur.arrays import Floats
+from demur.arrays import Floats, compact
 from demur.manifest import Target, Transform
 
 # In standard units: how far beyond a floor or a cap the values that sit on it are spread.
@@ -24,6 +24,7 @@ class Units:
         self.floor = np.array([-np.inf if t.floor is None else t.floor for t in targets])
         self.cap = np.array([np.inf if t.cap is None else t.cap for t in targets])
         self.whole = np.array([target.whole for target in targets])
+        self._restoring = tuple(map(compact, (self.scale, self.center, self.floor, self.cap)))
         self._rounded, self._lopsided = self.whole.any(), targets[0].lopsided
         self._floored = any(target.floor is not None for target in targets)
         self._capped = any(target.cap is not None for target in targets)
@@ -68,27 +69,28 @@ class Units:
     def restore(
         self, standard: Floats, windows: Floats | None = None, rounded: bool = True
     ) -> Floats:
-        values: Floats = standard * self.scale
-        values += self.center
+        scale, center, floor, cap = self._restoring
+        values: Floats = standard * scale
+        values += center
         for at, transform in self._transforms:
             values[..., at] = transform.undo(values[..., at])
         if self._rounded and rounded:
             np.rint(values, out=values, where=self.whole)
         if self._floored:
-            np.maximum(values, self.floor, out=values)
+            np.maximum(values, floor, out=values)
         if self._capped:
-            np.minimum(values, self.cap, out=values)
+            np.minimum(values, cap, out=values)
         if windows is not None:
             values *= windows[:, None, 2:3]
             values[..., :2] += windows[:, None, :2]
         return values
 
     def slope(self, values: Floats, windows: Floats | None = None) -> Floats:
-        """The targets' units per standard unit, at these values."""
+        """The targets' units per standard unit, in a shape that broadcasts with these values."""
         if windows is not None:
             return np.asarray(self.scale * windows[:, None, 2:3])
         if not self._transforms:
-            return self.scale
+            return self._restoring[0]
         slope = np.ones_like(values)
         for at, transform in self._transforms:
             slope[..., at] = transform.slope(values[..., at])
