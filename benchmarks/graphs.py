@@ -8,6 +8,7 @@ import demur
 from benchmarks import common
 from benchmarks.wrk import SERVER_CORE, on_core
 from demur.runtime import devices
+from demur.runtime.environment import cpu_limit
 
 MODELS = {
     "der": {},
@@ -57,7 +58,7 @@ def main() -> None:
     data = common.parser(__doc__, "a table, with the target last").parse_args().data
     paths, lines = {name: default_model(data, name) for name in MODELS}, []
     with on_core(SERVER_CORE):
-        demur.environment.cpu_limit.cache_clear()
+        cpu_limit.cache_clear()
         models = {name: demur.load(path, "cpu") for name, path in paths.items()}
         for label, rate in (
             ("graph", bare_rows_per_second),

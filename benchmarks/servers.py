@@ -43,6 +43,7 @@ SERVERS = {
     "FastAPI": ("/predict", ["with_fastapi.py {port} def", "with_fastapi.py {port} async"]),
 }
 JSON = {"Content-Type": "application/json"}
+METHOD_ROWS = 256
 
 
 def python_for(server: str) -> str:
@@ -135,6 +136,27 @@ def measure(
     return figures
 
 
+def released_model(checkout: Path, data: Path) -> demur.Model:
+    """The default model, as the release trains and exports it."""
+    path = common.RESULTS / data.stem / "released.onnx"
+    if not path.exists():
+        command = [sys.executable, "-m", "demur", "train", data, "--out", path, "--quiet"]
+        variables = os.environ | {"PYTHONPATH": str(checkout.resolve() / "src")}
+        subprocess.run(command, env=variables, check=True, capture_output=True)
+    return demur.load(path, "cpu")
+
+
+def methods_over_http(models: dict[str, Path], rows: pl.DataFrame) -> dict[str, float]:
+    """One round of rows per second, for each method."""
+    rates, body = {}, body_for(V1, rows[:METHOD_ROWS])
+    for name, model in models.items():
+        with running("demur", SERVERS["demur"][1][0], model) as base:
+            first_reply(url := f"{base}/predict", body)
+            wrk(url, body, JSON, 4)
+            rates[name] = wrk(url, body, JSON, 4).per_second * METHOD_ROWS
+    return rates
+
+
 def compare_with_wrk(base: str, single: pl.DataFrame, rows: pl.DataFrame, seconds: int) -> None:
     """`demur bench` and wrk, sending the same request."""
     lines, data = [], common.RESULTS / "instances.csv"
@@ -167,10 +189,12 @@ def main() -> None:
     arguments.add_argument(
         "--peers", nargs="*", default=list(SERVERS)[1:], choices=list(SERVERS)[1:]
     )
+    arguments.add_argument("--release", type=Path, help="a clone, whose bare graph is timed too")
     args = arguments.parse_args()
     for peer in args.peers:
         python_for(peer)
-    model = default_model(args.data, "der")
+    models = {name: default_model(args.data, name) for name in ("der", "map")}
+    model, released = models["der"], args.release and released_model(args.release, args.data)
     table = pl.read_csv(args.data, infer_schema_length=None)
     rows = table[:, :-1].cast(pl.Float64).sample(1_000, with_replacement=True, seed=0)
 
@@ -178,11 +202,14 @@ def main() -> None:
 
     # The servers take turns, so that a slow spell of the machine falls on all of them.
     setups = [(name, command) for name in ("demur", *args.peers) for command in SERVERS[name][1]]
-    runs = [
-        {"server": name, "command": command} | measure(name, command, model, single, rows)
-        for _ in range(args.rounds)
-        for name, command in setups
-    ]
+    runs = []
+    for _ in range(args.rounds):
+        beside = methods_over_http(models, rows)
+        if released:
+            beside["released"] = bare_rows_per_second(released, len(rows))
+        for name, command in setups:
+            figures = measure(name, command, model, single, rows)
+            runs.append({"server": name, "command": command} | figures | beside)
     medians = pl.DataFrame(runs).group_by("server", "command", maintain_order=True).median()
     own = medians.row(0, named=True)
     bests = medians.group_by("server", maintain_order=True).agg(
@@ -193,8 +220,8 @@ def main() -> None:
     lines = [
         [
             server,
-            f"{b:,.0f} ({busy / b:.1f}x)",
-            f"{a:.3f} ({a / alone:.1f}x)",
+            f"{b:,.0f} ({busy / b:.2f}x)",
+            f"{a:.3f} ({a / alone:.2f}x)",
             f"{n:,.0f} ({large / n:.2f}x)",
         ]
         for server, (b, a, n) in best.items()
@@ -211,8 +238,16 @@ def main() -> None:
         "Binary tensors": own["binary"],
         "Bare": own["bare"],
     }
-    lines = [[name, f"{rate:,.0f}", f"{rate / own['bare']:.0%}"] for name, rate in rates.items()]
-    common.print_table("1,000 rows beside bare ONNX Runtime", ["", "Rows/s", "Of bare"], lines)
+    bares = {"Of bare": own["bare"]}
+    if released:
+        rates["The release's, bare"] = bares["Of the release's"] = own["released"]
+    lines = [
+        [name, f"{rate:,.0f}", *(f"{rate / bare:.0%}" for bare in bares.values())]
+        for name, rate in rates.items()
+    ]
+    common.print_table("1,000 rows beside bare ONNX Runtime", ["", "Rows/s", *bares], lines)
+    line = [f"{own['der']:,.0f}", f"{own['map']:,.0f}", f"{own['der'] / own['map']:.1f}x"]
+    common.print_table(f"{METHOD_ROWS} rows as JSON (rows/s)", ["der", "map", "der / map"], [line])
     with running(*setups[0], model) as base:
         check_answers(base + V1, body_for(V1, rows), demur.load(model).predict(rows).prediction)
         compare_with_wrk(base, single, rows, args.rounds)
