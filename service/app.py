@@ -34,7 +34,8 @@ SHUTTING_DOWN = "the service is shutting down; retry"
 
 
 class AsgiCaller:
-    def __init__(self) -> None:
+    def __init__(self, request_id: bytes) -> None:
+        self.request_id = request_id
         self.replied: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
 
     def has_left(self) -> bool:
@@ -175,12 +176,18 @@ def _model_routes(service: Service) -> APIRouter:
 
     @routes.get("/v2", tags=["open inference"])
     async def server_metadata() -> dict[str, Any]:
-        return {"name": "demur", "version": demur.__version__, "extensions": ["binary_tensor_data"]}
+        extensions = ["binary_tensor_data", "model_configuration"]
+        return {"name": "demur", "version": demur.__version__, "extensions": extensions}
 
     @routes.get("/v2/models/{name}", tags=["open inference"])
     @routes.get("/v2/models/{name}/versions/{version}", include_in_schema=False)
     async def model_metadata(name: str, version: str | None = None) -> dict[str, Any]:
         return registry.find(name, version).inference.metadata()
+
+    @routes.get("/v2/models/{name}/config", tags=["open inference"])
+    @routes.get("/v2/models/{name}/versions/{version}/config", include_in_schema=False)
+    async def model_configuration(name: str, version: str | None = None) -> dict[str, Any]:
+        return registry.find(name, version).inference.configuration()
 
     @routes.get("/v2/models/{name}/ready", tags=["open inference"])
     @routes.get("/v2/models/{name}/versions/{version}/ready", include_in_schema=False)
@@ -229,7 +236,8 @@ def _add_operations_routes(app: FastAPI, service: Service) -> None:
 
 async def _predict(request: Request, batcher: Batcher, codec: Codec) -> Response:
     """Ignores Content-Type, since plain `curl -d` and Triton's client do not send a true one."""
-    headers, caller = dict(request.scope["headers"]), AsgiCaller()
+    headers = dict(request.scope["headers"])
+    caller = AsgiCaller(headers[REQUEST_ID])
     try:
         for name in request.query_params:
             if name in BOX_NAMES or resembles_a_parameter(name):

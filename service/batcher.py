@@ -8,34 +8,29 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from demur.inputs.columns import Rows
 from demur.model import Model
-from demur.runtime.environment import cpu_limit
 from demur.service import batches
 from demur.service.auth import Access
 from demur.service.errors import HttpError, Overloaded, RequestError, status_of
 from demur.service.jobs import Caller, Codec, Headers, Job, Reply, error_reply
-from demur.service.limits import most_instances, too_large
+from demur.service.limits import too_large
+from demur.service.memory import SMALL_UPLOAD_BYTES, Memory
 from demur.service.metrics import ModelMetrics
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import InferenceCodec
 from demur.service.protocols.packed import MEDIA_TYPE, PackedCodec
 from demur.service.reviews.capture import Capture
 from demur.service.settings import Settings
+from demur.service.warm_up import warm_up
+from demur.service.worker import Worker
 
 if TYPE_CHECKING:
     from demur.service.reviews.writer import ReviewWriter
 
-# Work up to this long runs on the event loop, where it costs no hand-over between threads.
-INLINE_SECONDS = 0.001
+# The most that the event loop decodes itself: of one request, and in one turn.
 INLINE_BODY_BYTES, INLINE_TURN_BYTES = 16 << 10, 64 << 10
-# A body up to this size costs no more than its connection's own buffers.
-SMALL_UPLOAD_BYTES = 256 << 10
-# The thread takes this much of the queue at a time, so that replies keep flowing.
-BATCH_BYTES, BATCH_SECONDS = 256 << 10, 0.1
 # What a waiting request costs beyond its body, which also bounds how many can wait.
 REQUEST_BYTES = 2 << 10
-WARM_UP_ROWS = 128
 
 
 class Batcher:
@@ -44,6 +39,7 @@ class Batcher:
         model: Model,
         settings: Settings,
         access: Access,
+        memory: Memory,
         writer: "ReviewWriter | None" = None,
         replaces: "Batcher | None" = None,
     ) -> None:
@@ -53,22 +49,25 @@ class Batcher:
         if replaces is not None and replaces.metrics.labels == self.metrics.labels:
             self.metrics = replaces.metrics
         capture = None if writer is None else Capture(model, settings, writer.watch.follow(model))
-        self._answer = functools.partial(batches.answer, model, capture)
+        self._capture, self._name = capture, model.name
         self.instances = InstancesCodec(model, writer is not None)
         self.inference = InferenceCodec(model, writer is not None)
         self._packed = PackedCodec(model)
-        self._most_body = settings.max_body_bytes
-        self._most_queued = int(settings.max_queue_mb * 2**20)
-        self._most_uploading = max(self._most_queued, self._most_body)
-        self._uploading = 0
-        """Bytes received of large bodies that are not yet whole."""
-        self._inline_rows, self._batch_jobs = _warm_up(model)
+        self._most_body, self._memory = settings.max_body_bytes, memory
+        self._rows = warm_up(model)
         self._inline_bytes = min(INLINE_BODY_BYTES, model.manifest.input.inline_bytes)
         self._arrivals: list[Job] = []
         self._queue: collections.deque[Job] = collections.deque()
-        self.queued_bytes = 0
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="demur-model")
-        self._running = False
+        self._worker = Worker(model, capture, memory, self._rows.queued)
+        self._threads = ThreadPoolExecutor(self._worker.batches_at_once, "demur-model")
+        self._decoding: list[Job] | None = None
+        self._batches = 0
+        """Those that are being decoded or run."""
+
+    @property
+    def queued_bytes(self) -> int:
+        """With what still waits for an older version of the model."""
+        return self._memory.queued[self._name]
 
     def _admit(self, headers: Headers, size: int) -> RequestError | None:
         """Why a request with this many bytes would be refused."""
@@ -76,8 +75,11 @@ class Batcher:
             return error
         if size > self._most_body:
             return too_large(self._most_body)
-        uploads_full = size > SMALL_UPLOAD_BYTES and self._uploading > self._most_uploading
-        if self.queued_bytes >= self._most_queued or uploads_full:
+        memory = self._memory
+        queued = memory.queued[self._name]
+        if queued >= memory.most_queued or (
+            queued + size > SMALL_UPLOAD_BYTES and memory.has_no_room_for(size)
+        ):
             return Overloaded(f"the queue for {self.model.name} is full; retry shortly")
         if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
             return HttpError(
@@ -93,10 +95,10 @@ class Batcher:
                 if not (chunk := await anext(stream)):
                     return bytes(body)
                 body += chunk
-                self._uploading += len(chunk)
+                self._memory.uploading += len(chunk)
             raise error
         finally:
-            self._uploading -= len(body)
+            self._memory.uploading -= len(body)
             body.clear()
 
     def reject(self, error: RequestError) -> Reply:
@@ -130,50 +132,74 @@ class Batcher:
                 small.append(job)
                 rows += job.request.rows
         self.metrics.busy_seconds += time.perf_counter() - started
-        if rows > self._inline_rows:
+        if rows > self._rows.inline:
             for job in small:
                 self._enqueue(job)
         elif small:
-            self._finish(small, self._answer(small))
+            self._finish(small, batches.answer(self.model, self._capture, small))
         if self._queue:
             self._run_queue()
 
     def _enqueue(self, job: Job) -> None:
         if (error := self._admit(job.headers, len(job.body))) is not None:
             job.caller.reply(self.reject(error))
-        else:
-            self._queue.append(job)
-            self.queued_bytes += len(job.body) + REQUEST_BYTES
+            return
+        if job.request is not None and job.request.problems:
+            # Invalid rows can take far more memory than their body, so they are read again later.
+            job.request = None
+        self._queue.append(job)
+        self._memory.queued[self._name] += _size(job)
+        self._memory.in_hand += _size(job)
 
     def _run_queue(self) -> None:
-        if self._running:
+        """One batch is decoded at a time, and one runs."""
+        if self._decoding is not None or self._batches >= self._worker.batches_at_once:
             return
         jobs: list[Job] = []
-        taken = 0
-        while self._queue and taken < BATCH_BYTES and len(jobs) < self._batch_jobs:
+        taken, memory = 0, self._memory
+        while self._queue and taken < self._worker.most_bytes and len(jobs) < self._rows.queued:
             job = self._queue.popleft()
-            self.queued_bytes -= len(job.body) + REQUEST_BYTES
+            memory.queued[self._name] -= _size(job)
             if job.caller.has_left():
                 self.metrics.abandoned_requests += 1
+                memory.in_hand -= _size(job)
             else:
                 jobs.append(job)
                 taken += len(job.body)
         if jobs:
-            self._running = True
-            work = asyncio.get_running_loop().run_in_executor(self._thread, self._answer, jobs)
+            memory.evict_slow_readers()
+            self._decoding, loop = jobs, asyncio.get_running_loop()
+            self._batches += 1
+
+            def tell(left_over: list[Job]) -> None:
+                loop.call_soon_threadsafe(self._decoded, left_over)
+
+            work = loop.run_in_executor(self._threads, self._worker.work, jobs, tell)
             work.add_done_callback(functools.partial(self._returned, jobs))
 
-    def _returned(self, jobs: list[Job], work: asyncio.Future[batches.BatchStats]) -> None:
-        self._running = False
+    def _decoded(self, left_over: list[Job]) -> None:
+        self._decoding = None
+        self._queue.extendleft(reversed(left_over))
+        self._memory.queued[self._name] += sum(map(_size, left_over))
         self._run_queue()
-        self._finish(jobs, work.result())
+
+    def _returned(self, jobs: list[Job], work: asyncio.Future[batches.BatchStats]) -> None:
+        self._batches -= 1
+        self._memory.in_hand -= sum(map(_size, jobs))
+        if self._decoding is jobs:
+            self._decoding = None
+        try:
+            # First, so that the next batch knows whether these replies are being read.
+            self._finish(jobs, work.result())
+        finally:
+            self._run_queue()
 
     def _finish(self, jobs: list[Job], stats: batches.BatchStats) -> None:
         metrics, started = self.metrics, stats.started
         if self._writer is not None:
             jobs = self._writer.submit(self.model, jobs, lambda held: self._reply(held, started))
         self._reply(jobs, started)
-        metrics.busy_seconds += stats.ended - started
+        metrics.busy_seconds += stats.ended - stats.busy_from
         metrics.observe_novelty(stats.novelty)
         if stats.works is not None:
             self.works = stats.works
@@ -202,22 +228,5 @@ class Batcher:
             self.metrics.queue_wait_seconds.observe_since(started, arrivals)
 
 
-def _warm_up(model: Model) -> tuple[int, int]:
-    """Runs the model. Returns the rows that it can answer on the event loop, and in one batch."""
-    example = model.read(model.manifest.input.example_instance())
-
-    def seconds(rows: int) -> float:
-        windows = None if example.windows is None else example.windows.repeat(rows, axis=0)
-        repeated = Rows(example.values.repeat(rows, axis=0), {}, windows)
-        started = time.perf_counter()
-        model.answer(repeated)
-        return time.perf_counter() - started
-
-    one = min(seconds(1) for _ in range(3))
-    most = min(WARM_UP_ROWS, most_instances(model.manifest))
-    count = max(2, min(int(BATCH_SECONDS / one), most))
-    each = max(min(seconds(count) for _ in range(3)) - one, 1e-6) / (count - 1)
-    in_batch = max(cpu_limit(), int(BATCH_SECONDS / each))
-    if model.device != "cpu" or one > INLINE_SECONDS:
-        return 0, in_batch
-    return 1 + int((INLINE_SECONDS - one) / each), in_batch
+def _size(job: Job) -> int:
+    return len(job.body) + REQUEST_BYTES

@@ -1,6 +1,6 @@
 """Answers a batch of jobs with one run of the model. Safe on any thread."""
 
-import functools
+import contextlib
 import time
 from collections.abc import Sequence
 
@@ -12,17 +12,23 @@ from demur.errors import DemurError
 from demur.inputs.columns import Rows
 from demur.inputs.instances import as_matrix
 from demur.model import Model
+from demur.predictions import Predictions
 from demur.service.errors import FAILED, HttpError
 from demur.service.jobs import Decoded, Job, Results, error_reply
 from demur.service.limits import check_quantile_count
-from demur.service.logs import REQUEST_ID, log, with_fields
+from demur.service.logs import log, with_fields
 from demur.service.reviews.capture import Capture
+
+Ready = list[tuple[Job, Decoded]]
+Turn = contextlib.AbstractContextManager[object]
+AT_ONCE: Turn = contextlib.nullcontext()
 
 
 class BatchStats(msgspec.Struct, gc=False):
     """What a batch adds to the metrics."""
 
     started: float
+    busy_from: float
     ended: float = 0.0
     inference_seconds: float = 0.0
     rows: int = 0
@@ -45,7 +51,7 @@ def decode(model: Model, job: Job) -> None:
             )
             request.query = model.query(asked.level, asked.quantiles, asked.above)
             if request.query is not None:
-                check_quantile_count(request.rows, request.query, model.graph.layout.count)
+                check_quantile_count(request.rows, request.query, model.manifest)
         if request.problems and not _defers_invalid(request):
             row, problem = min(request.problems.items())
             raise DemurError(problem.at(f"instance {row}"))
@@ -56,39 +62,41 @@ def decode(model: Model, job: Job) -> None:
         _fail(model, job)
 
 
-def answer(model: Model, capture: Capture | None, jobs: Sequence[Job]) -> BatchStats:
-    """Gives every job its reply."""
-    stats = BatchStats(time.perf_counter())
-    waiting = [job for job in jobs if job.request is None]
-    model.graph.input.read_each(functools.partial(decode, model), waiting)
+def answer(
+    model: Model, capture: Capture | None, jobs: Sequence[Job], turn: Turn = AT_ONCE
+) -> BatchStats:
+    """Gives every decoded job its reply. The replies are written within `turn`."""
+    stats = BatchStats(now := time.perf_counter(), now)
     ready = [(job, job.request) for job in jobs if job.request is not None]
     if ready:
-        _answer_or_isolate(model, capture, ready, stats)
+        _answer_or_isolate(model, capture, ready, stats, turn)
     stats.ended = time.perf_counter()
     return stats
 
 
 def _answer_or_isolate(
-    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], stats: BatchStats
+    model: Model, capture: Capture | None, ready: Ready, stats: BatchStats, turn: Turn
 ) -> None:
     try:
-        _answer(model, capture, ready, stats)
+        rows, has_query = _gather([request for _, request in ready], len(model.columns))
+        before = time.perf_counter()
+        predictions = model.answer(rows, has_query)
+        seconds = time.perf_counter() - before
+        with turn:
+            _give_replies(capture, ready, rows, predictions, stats)
+        stats.inference_seconds += seconds
     except Exception:
         if len(ready) == 1:
             _fail(model, ready[0][0])
             stats.works = _still_works(model)
         else:
             for pair in ready:
-                _answer_or_isolate(model, capture, [pair], stats)
+                _answer_or_isolate(model, capture, [pair], stats, turn)
 
 
-def _answer(
-    model: Model, capture: Capture | None, ready: list[tuple[Job, Decoded]], stats: BatchStats
+def _give_replies(
+    capture: Capture | None, ready: Ready, rows: Rows, predictions: Predictions, stats: BatchStats
 ) -> None:
-    rows, has_query = _gather([request for _, request in ready], len(model.columns))
-    before = time.perf_counter()
-    predictions = model.answer(rows, has_query)
-    seconds = time.perf_counter() - before
     if capture is not None:
         captured = capture.begin(rows, predictions)
         predictions = captured.predictions
@@ -122,7 +130,6 @@ def _answer(
     novelty = predictions.novelty
     stats.novelty += [novelty] if len(spans) == len(ready) else [novelty[a:b] for a, b in spans]
     stats.works = True
-    stats.inference_seconds += seconds
     stats.rows += start
     stats.answered += answered
     stats.dry_run += dry_run
@@ -167,6 +174,6 @@ def _still_works(model: Model) -> bool:
 
 
 def _fail(model: Model, job: Job) -> None:
-    request_id, job.cases, job.kept = job.headers.get(REQUEST_ID, b"").decode(), None, None
+    request_id, job.cases, job.kept = job.caller.request_id.decode(), None, None
     log.exception("A request failed", extra=with_fields(model=model.name, request_id=request_id))
     job.reply = error_reply(HttpError(500, FAILED))

@@ -39,6 +39,8 @@ def error_reply(error: RequestError) -> Reply:
 
 
 class Caller(Protocol):
+    request_id: bytes
+
     def has_left(self) -> bool: ...
 
     def reply(self, reply: Reply) -> None: ...

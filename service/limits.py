@@ -9,15 +9,24 @@ from demur.service.errors import HttpError
 from demur.service.settings import Settings
 
 MOST_BYTES_OF_WORK = 256 << 20
-# Of each field in a reply, which bounds the reply to a depth model.
-MOST_NUMBERS = 500_000
+# In one reply, beside any quantiles; and in one request's table, missing cells included.
+MOST_NUMBERS, MOST_CELLS = 3_000_000, 8_000_000
+# The prediction, its mean, its two deviations and its two ends.
+FIELDS = 6
 # The runner takes large instances one at a time, so a few are always allowed.
 FEWEST_INSTANCES = 8
 
 
 def most_instances(manifest: Manifest) -> int:
     most = max(FEWEST_INSTANCES, MOST_BYTES_OF_WORK // manifest.bytes_per_instance)
-    return min(most, max(1, MOST_NUMBERS // manifest.layout.count))
+    columns = max(1, len(manifest.input.column_names()))
+    return min(most, MOST_CELLS // columns, max(1, MOST_NUMBERS // numbers_in_answer(manifest)))
+
+
+def numbers_in_answer(manifest: Manifest, query: Query | None = None) -> int:
+    targets, quantiles = len(manifest.targets), len(query.quantiles or ()) if query else 0
+    covariances = 2 * targets * manifest.multivariate
+    return manifest.layout.count * targets * (FIELDS + covariances + quantiles)
 
 
 def too_large(most_bytes: int) -> HttpError:
@@ -35,8 +44,8 @@ def check_count(count: int, most: int) -> None:
         )
 
 
-def check_quantile_count(count: int, query: Query, sites: int) -> None:
-    if count > (most := query.most_instances(sites)):
+def check_quantile_count(count: int, query: Query, manifest: Manifest) -> None:
+    if count > (most := query.most_instances(manifest.layout.count * len(manifest.targets))):
         remedy = f"send at most {most:,} instances, or ask" if most else "ask"
         limit = f"a reply holds at most {MOST_QUANTILES_IN_REPLY:,} quantiles"
         raise HttpError(413, f"{limit}; {remedy} for fewer")

@@ -9,6 +9,7 @@ import secrets
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +44,14 @@ class RequestLog:
 
     def __init__(self, everything: bool) -> None:
         self.everything = everything
-        self._prefix, self._numbers = secrets.token_hex(6).encode(), itertools.count()
+        pattern = secrets.token_hex(6).encode() + b"-%x"
+        self.new_id: Callable[[], bytes] = map(pattern.__mod__, itertools.count()).__next__
         self._second, self._written = 0, 0
 
     def identify(self, given: bytes | None) -> bytes:
         if given is not None and _GIVEN_ID.fullmatch(given):
             return given
-        return b"%s-%x" % (self._prefix, next(self._numbers))
+        return self.new_id()
 
     def record(self, request_id: bytes, route: str, status: int, started: float) -> None:
         """`route` is one of the service's own, never the path that was asked for."""

@@ -104,7 +104,8 @@ def _request(model: Model) -> Schema:
 def _infer_example(model: Model) -> Schema:
     tensors = []
     for name, value in model.manifest.input.example_instance().items():
-        data = [value["b64"] if isinstance(value, dict) else value]
+        # A tensor may not hold null, and an empty text is a missing value in any column.
+        data = [value["b64"] if isinstance(value, dict) else "" if value is None else value]
         datatype = "BYTES" if isinstance(data[0], str) else "FP64"
         tensors.append({"name": name, "shape": np.shape(data), "datatype": datatype, "data": data})
     return {"inputs": tensors}

@@ -22,6 +22,7 @@ from demur.service.auth import Access
 from demur.service.batcher import Batcher
 from demur.service.http_protocol import HttpProtocol
 from demur.service.logs import log, start_logging
+from demur.service.memory import Memory
 from demur.service.registry import Registry
 from demur.service.settings import Settings
 from demur.service.state import Service
@@ -85,7 +86,7 @@ class Server(uvicorn.Server):
 
     async def _join(self, accepted: list[socket.socket]) -> None:
         shared = {"config": self.config, "server_state": self.server_state, "app_state": {}}
-        protocol = functools.partial(HttpProtocol, self._service, **shared)
+        protocol = functools.partial(cast(Any, self.config.http), **shared)
         loop = asyncio.get_running_loop()
         joining = [loop.connect_accepted_socket(protocol, client) for client in accepted]
         await asyncio.gather(*joining, return_exceptions=True)
@@ -93,7 +94,7 @@ class Server(uvicorn.Server):
 
 def serve(paths: Sequence[PathLike], settings: Settings) -> None:
     start_logging()
-    access = Access(settings)
+    access, memory = Access(settings), Memory(settings)
     with contextlib.ExitStack() as stack:
         writer = None
         if settings.reviews is not None:
@@ -102,13 +103,13 @@ def serve(paths: Sequence[PathLike], settings: Settings) -> None:
             writer = stack.enter_context(contextlib.closing(ReviewWriter(settings)))
 
         def load_batcher(path: Path, replaces: Batcher | None) -> Batcher:
-            return Batcher(load(path, settings.device), settings, access, writer, replaces)
+            return Batcher(load(path, settings.device), settings, access, memory, writer, replaces)
 
         service = Service(settings, access, Registry(paths, load_batcher), writer)
         listener = stack.enter_context(_listen(settings))
         config = uvicorn.Config(
             create_app(service),
-            http=cast(Any, functools.partial(HttpProtocol, service)),
+            http=cast(Any, functools.partial(HttpProtocol, service, memory)),
             ws="none",
             lifespan="off",
             log_config=None,

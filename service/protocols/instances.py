@@ -8,12 +8,14 @@ import msgspec
 
 from demur.inputs.instances import KEY
 from demur.model import Model
-from demur.predictions import PredictReply
+from demur.predictions import Predictions, PredictReply
 from demur.service.errors import HttpError
 from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance, key_text
-from demur.service.limits import check_count, most_instances
+from demur.service.limits import check_count, most_instances, numbers_in_answer
 from demur.service.protocols.json import JsonDecoder, check_containers, is_a_file, read_parameters
 from demur.service.reviews.capture import to_stored
+
+NUMBERS_AT_ONCE = 30_000
 
 
 class PredictRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -43,6 +45,7 @@ class InstancesCodec:
         self._model, self._input = model, model.manifest.input
         self._has_reviews, self._has_key_column = has_reviews, self._input.has_key_column()
         self._most, self._media_types = most_instances(model.manifest), self._input.media_types
+        self._rows_at_once = max(1, NUMBERS_AT_ONCE // numbers_in_answer(model.manifest))
         self._decoder = JsonDecoder(PredictRequest, f'{{"instances": [{self._input.usage()}]}}')
         instance, self._read_typed = self._input.typed_json()
         fields = [("instances", list[instance])]  # type: ignore[valid-type]
@@ -81,12 +84,28 @@ class InstancesCodec:
         return [to_stored(self._input, instances[row]) for row in rows]
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
-        model, answers = self._model, result.answers()[start:stop]
-        if request.review_ids:
-            for row, review_id in request.review_ids.items():
-                answers[row].review_id = review_id
+        model = self._model
+        if len(result.predictions.codes) > self._rows_at_once:
+            answers = self._in_parts(result.predictions, start, stop, request.review_ids or {})
+        else:
+            answers = result.answers()[start:stop]
+            if request.review_ids:
+                for row, review_id in request.review_ids.items():
+                    answers[row].review_id = review_id
         about = certified(model, request, result), result.predictions.adjustment
         return Reply(200, _encode(PredictReply(model.name, model.version, answers, *about)))
+
+    def _in_parts(
+        self, predictions: Predictions, start: int, stop: int, review_ids: dict[int, str]
+    ) -> list[Any]:
+        """Answers that are JSON already. Between the parts, other threads can run."""
+        parts = []
+        for at in range(start, stop, self._rows_at_once):
+            answers = predictions.between(at, min(at + self._rows_at_once, stop)).answers()
+            for row, answer in enumerate(answers if review_ids else (), at - start):
+                answer.review_id = review_ids.get(row)
+            parts.append(msgspec.Raw(_encode(answers)[1:-1]))
+        return parts
 
 
 def certified(model: Model, request: Decoded, result: Results) -> bool | None:

@@ -185,6 +185,24 @@ class InferenceCodec:
             "outputs": [dict(zip(keys, tensor, strict=True)) for tensor in outputs],
         }
 
+    def configuration(self) -> dict[str, Any]:
+        """As Triton gives it. Its `dims` leave out the batch axis, which every tensor has."""
+
+        def listed_as(kind: str) -> list[dict[str, Any]]:
+            return [
+                {
+                    "name": tensor["name"],
+                    "data_type": "TYPE_" + tensor["datatype"].replace("BYTES", "STRING"),
+                    "dims": tensor["shape"][1:],
+                }
+                for tensor in metadata[kind]
+            ]
+
+        metadata = self.metadata()
+        about = {name: metadata[name] for name in ("name", "platform")}
+        tensors = {"input": listed_as("inputs"), "output": listed_as("outputs")}
+        return about | {"max_batch_size": self._most, "dynamic_batching": {}} | tensors
+
     def decode(self, headers: Headers, body: bytes) -> Decoded:
         request, parts, count = self._parts(headers, body)
         keys = self._take_keys(request, parts, count)
@@ -214,7 +232,7 @@ class InferenceCodec:
                 chunks.append(_as_bytes(predictions, name, texts))
                 tensor.parameters = TensorParameters(len(chunks[-1]))
             else:
-                tensor.data = _as_list(predictions, name, texts)
+                tensor.data = _as_json(predictions, name, texts)
             tensors.append(tensor)
         reply = InferReply(self._model.name, self._model.version, tensors, identifier)
         if (is_certified := certified(self._model, request, result)) is not None:
@@ -327,8 +345,9 @@ def _as_bytes(predictions: Predictions, name: str, texts: dict[str, dict[int, st
     return bytes(getattr(predictions, name).tobytes())
 
 
-def _as_list(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> list[Any]:
+def _as_json(predictions: Predictions, name: str, texts: dict[str, dict[int, str]]) -> Any:
     if name in texts:
         return [texts[name].get(row, "") for row in range(len(predictions))]
     values = _REASONS[predictions.codes] if name == "reason" else getattr(predictions, name)
-    return list(values.ravel().tolist())
+    # A tensor may not hold null, and JSON has no NaN. Protobuf's JSON spells it this way too.
+    return msgspec.Raw(msgspec.json.encode(values.ravel().tolist()).replace(b"null", b'"NaN"'))

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -22,6 +23,9 @@ from demur.predictions import Predictions
 from demur.query import Query, query_for
 from demur.runtime.runner import HEAD_PREFIX, Runner
 from demur.runtime.threads import in_parallel
+
+# The graph's inputs can be a hundred times the size of the rows that they encode.
+ENCODED_AT_ONCE = 8_000_000
 
 
 class Graph:
@@ -75,8 +79,10 @@ class Model:
         self.targets = [target.name for target in self.manifest.targets]
         names = self.graph.input.cause_names()
         self._answerer = Answerer(self.manifest.targets, calibration, policy, *names)
+        width = sum(map(math.prod, self.graph.runner.input_shapes.values()))
+        encoded = max(1, ENCODED_AT_ONCE // width)
         self._rows_at_once = min(
-            self.graph.layout.rows_at_once, self._answerer.postprocessor.most_rows
+            self.graph.layout.rows_at_once, self._answerer.postprocessor.most_rows, encoded
         )
         # A file of format 1 holds only the two ends of its interval.
         self.has_quantiles = len(calibration.curve_levels) > 2

@@ -13,7 +13,7 @@ from demur.outputs.layouts import per_target
 # No table has enough held-out rows to calibrate beyond these levels.
 LOWEST_QUANTILE, HIGHEST_QUANTILE, HIGHEST_LEVEL = 0.001, 0.999, 0.998
 MOST_QUANTILES = 100
-# Instances times joints or pixels times quantiles, in one reply of the service.
+# Instances times joints or pixels times targets times quantiles, in one reply of the service.
 MOST_QUANTILES_IN_REPLY = 2_000_000
 
 
@@ -25,11 +25,11 @@ class Query:
     quantiles: tuple[float, ...] | None
     above: dict[str, float] | None
 
-    def most_instances(self, sites: int) -> int:
-        """In one request to the service."""
+    def most_instances(self, values: int) -> int:
+        """In one request to the service, if a prediction has this many values."""
         if self.quantiles is None:
             return sys.maxsize
-        return MOST_QUANTILES_IN_REPLY // (sites * len(self.quantiles))
+        return MOST_QUANTILES_IN_REPLY // (values * len(self.quantiles))
 
 
 def query_for(targets: Sequence[str], level: Any, quantiles: Any, above: Any) -> Query | None:

@@ -6,19 +6,23 @@ import json
 import math
 import select
 import signal
-import socket
 import sys
 import time
 
+import numpy as np
+import psutil
 import pytest
+from PIL import Image
 
 import demur
 from demur.local_server import local_server
-from demur.service import batcher as batching
+from demur.service import warm_up
 from demur.service.auth import Access
 from demur.service.batcher import REQUEST_BYTES, Batcher
+from demur.service.memory import Memory
 from demur.service.settings import Settings
-from tests.helpers import ORDINARY, call, metric
+from tests.figures import instance, saved
+from tests.helpers import ORDINARY, ROOT, call, metric
 from tests.service.raw import Wire, body, request, rows_in, wait_until
 
 LONG = 12_000
@@ -131,14 +135,10 @@ def test_unfinished_uploads_are_bounded_and_spare_small_requests(folder, route):
 def test_requests_whose_caller_left_are_not_run(busy, route):
     server, release = busy()
     with contextlib.ExitStack() as stack:
-        leaving = wires(stack, server, 20)
-        for wire in leaving:
+        for wire in wires(stack, server, 20):
             wire.send(request(route("sampled"), LONG))
         wait_until(lambda: metric(server, "demur_queue_bytes") == 20 * QUEUED_BYTES)
-        for wire in leaving:
-            wire.socket.shutdown(socket.SHUT_WR)
-            assert wire.is_closed()
-    assert call(server, "/health/live").status == 200
+    wait_until(lambda: len(psutil.Process(server.process.pid).net_connections()) == 2)
     release()
     wait_until(lambda: metric(server, "demur_queue_bytes") == 0)
     assert metric(server, "demur_abandoned_requests_total") == 20
@@ -146,14 +146,84 @@ def test_requests_whose_caller_left_are_not_run(busy, route):
 
 
 class Recorder(list):
-    reply = list.append
+    reply, request_id = list.append, b""
 
     def has_left(self):
         return False
 
 
-def batcher_of(path, replaces=None):
-    return Batcher(demur.load(path, "cpu"), Settings(), Access(Settings()), None, replaces)
+def batcher_of(path, replaces=None, memory=None):
+    settings, memory = Settings(), memory or Memory(Settings())
+    return Batcher(demur.load(path, "cpu"), settings, Access(settings), memory, None, replaces)
+
+
+def answered(ask, replies, count):
+    async def run():
+        await ask()
+        await asyncio.to_thread(wait_until, lambda: len(replies) == count)
+
+    asyncio.run(run())
+    return [reply.status for reply in replies]
+
+
+def test_versions_of_a_model_share_its_queue_limit(folder):
+    memory, replies = Memory(Settings(max_queue_mb=0.5)), Recorder()
+    old = batcher_of(folder / "braking.onnx", memory=memory)
+    new = batcher_of(folder / "braking.onnx", old, memory)
+    room = math.ceil(2**19 / QUEUED_BYTES)
+
+    async def ask():
+        # The first batch leaves the queue at once, so it is filled twice.
+        for _ in range(2):
+            for _ in range(room):
+                old.predict(old.instances, {}, body(LONG), replies)
+            old._dispatch()
+        replies.clear()
+        assert new.queued_bytes == room * QUEUED_BYTES
+        new.predict(new.instances, {}, body(LONG), replies)
+        assert [reply.status for reply in replies] == [429]
+        await asyncio.to_thread(wait_until, lambda: not memory.in_hand)
+
+    asyncio.run(ask())
+    assert new.queued_bytes == 0
+
+
+@pytest.mark.parametrize(("each", "sizes"), [(1, [8, 8, 4]), (4, [8] * 10)])
+def test_a_batch_of_images_is_bounded_by_rows_and_decoded_early(monkeypatch, each, sizes):
+    monkeypatch.setattr("demur.service.batcher.warm_up", lambda _: warm_up.BatchRows(0, 8))
+    batcher, replies = batcher_of(ROOT / "tests/stored/format-1/pose.onnx"), Recorder()
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 255, (200, 250, 3), np.uint8))
+    content = json.dumps({"instances": [instance(saved(noise))] * each}).encode()
+    assert len(content) > 200_000
+    answer, decode, ran, decoded = batcher.model.answer, batcher.instances.decode, [], []
+
+    def run(rows, *more):
+        ran.append(len(rows.values))
+        # Without a second batch under way, this would never end.
+        wait_until(lambda: len(decoded) * each >= min(sum(ran) + 8, 20 * each), 5)
+        return answer(rows, *more)
+
+    async def ask():
+        for _ in range(20):
+            batcher.predict(batcher.instances, {}, content, replies)
+
+    monkeypatch.setattr(batcher.model, "answer", run)
+    monkeypatch.setattr(batcher.instances, "decode", lambda *a: (decode(*a), decoded.append(1))[0])
+    assert answered(ask, replies, 20) == [200] * 20
+    assert sorted(ran, reverse=True) == sizes
+    assert len(decoded) == 20
+
+
+def test_a_small_request_does_not_wait_for_another_models_large_one(folder):
+    memory, replies = Memory(Settings()), Recorder()
+    batcher = batcher_of(folder / "braking.onnx", memory=memory)
+
+    async def ask():
+        for rows in (680, 690, 5_000):
+            batcher.predict(batcher.instances, {}, body(rows), replies)
+
+    with memory.large_turn:
+        assert answered(ask, replies, 3) == [200] * 3
 
 
 def test_a_new_version_keeps_the_counts_unless_its_labels_differ(folder):
@@ -164,7 +234,7 @@ def test_a_new_version_keeps_the_counts_unless_its_labels_differ(folder):
 
 def test_a_lone_request_is_answered_in_the_next_turn_of_the_loop(folder, monkeypatch):
     # However slow this machine is, the model counts as quick.
-    monkeypatch.setattr(batching, "INLINE_SECONDS", 3_600)
+    monkeypatch.setattr(warm_up, "INLINE_SECONDS", 3_600)
     batcher, replies = batcher_of(folder / "braking.onnx"), Recorder()
 
     async def ask():
@@ -189,8 +259,6 @@ def test_an_inference_error_fails_only_its_own_request(folder, monkeypatch):
         for speed in (50, 66, 70):
             content = json.dumps({"instances": [ORDINARY | {"speed_kmh": speed}]}).encode()
             batcher.predict(batcher.instances, {}, content, replies)
-        await asyncio.to_thread(wait_until, lambda: len(replies) == 3)
 
     monkeypatch.setattr(model, "answer", fail_on_66)
-    asyncio.run(ask())
-    assert [reply.status for reply in replies] == [200, 500, 200]
+    assert answered(ask, replies, 3) == [200, 500, 200]

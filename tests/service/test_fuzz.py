@@ -58,6 +58,7 @@ EXIF[0x0112] = 6
 
 def answered(model, codec, body, headers=None):
     job = Job(codec, headers or {}, body, None, 0)
+    batches.decode(model, job)
     batches.answer(model, Capture(model, 1), [job])
     assert job.reply.status < 500
     msgspec.json.encode(job.cases)

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import socket
 import sys
 import time
 
@@ -95,6 +96,50 @@ def test_pipelined_replies_keep_their_order(server, route):
             )
             assert [rows_in(wire.read()), rows_in(wire.read())] == [900, 2]
             assert [wire.read().status, wire.read().status, rows_in(wire.read())] == [200, 400, 3]
+
+
+@pytest.mark.parametrize("sizes", [[1], [2_000], [2_000, 2, 3]], ids=str)
+@pytest.mark.parametrize("cut", [0, 9, -5], ids=["whole", "then half a head", "then half a body"])
+def test_a_client_that_closes_its_side_is_answered(server, route, sizes, cut):
+    more = request(route())[:cut]
+    with Wire(server) as wire:
+        wire.send(b"".join(request(route("sampled"), rows) for rows in sizes) + more)
+        wire.socket.shutdown(socket.SHUT_WR)
+        assert [rows_in(wire.read()) for _ in sizes] == sizes
+        assert wire.is_closed()
+
+
+@pytest.mark.parametrize("sizes", [[1], [2_000, 2]], ids=str)
+@pytest.mark.parametrize(
+    "junk",
+    [b"junk\r\n\r\n", head("/v2/models/plane/infer", "Transfer-Encoding: chunked") + b"junk\r\n"],
+    ids="12",
+)
+def test_junk_is_refused_after_the_requests_before_it_are_answered(server, route, sizes, junk):
+    with Wire(server) as wire:
+        wire.send(b"".join(request(route("sampled"), rows) for rows in sizes) + junk)
+        assert [rows_in(wire.read()) for _ in sizes] == sizes
+        assert wire.read().status == 400
+        assert wire.is_closed()
+
+
+def test_a_head_that_was_seen_before_is_read_in_the_same_way(server, route):
+    whole, ids = request(route(), 2), []
+    with Wire(server) as wire:
+        for parts in [[whole]] * 3 + [[whole[:-9], whole[-9:]], [whole + whole], [b"\r\n" + whole]]:
+            for part in parts:
+                wire.send(part)
+                time.sleep(0.01)
+            for _ in range(b"".join(parts).count(b"POST")):
+                reply = wire.read()
+                assert rows_in(reply) == 2
+                ids.append(reply.headers["x-request-id"])
+        # In the middle of a body, the same bytes are no request.
+        wire.send(head(route(), f"Content-Length: {len(whole)}"))
+        time.sleep(0.01)
+        wire.send(whole)
+        assert wire.read().status == 400
+    assert len(set(ids)) == 7
 
 
 @pytest.mark.parametrize(("version", "headers"), [("1.0", []), ("1.1", ["Connection: close"])])

@@ -25,6 +25,8 @@ INPUTS = [{"name": "inputs", "shape": [3, 3], "datatype": "FP64", "data": MATRIX
 def in_one_batch(model, *bodies):
     codec = InstancesCodec(model, True)
     jobs = [Job(codec, {}, json.dumps(body).encode(), None, 0) for body in bodies]
+    for job in jobs:
+        batches.decode(model, job)
     batches.answer(model, Capture(model, Settings(audit_share=1), {}), jobs)
     return jobs
 

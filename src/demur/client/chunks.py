@@ -35,7 +35,8 @@ class Chunker:
         self._room, self._most = model.max_body_bytes - ENVELOPE_BYTES, model.max_instances
         if query is not None:
             self._parameters = parameters | {k: v for k, v in vars(query).items() if v is not None}
-            self._most = min(self._most, max(1, query.most_instances(model.layout.count)))
+            values = model.layout.count * len(model.targets)
+            self._most = min(self._most, max(1, query.most_instances(values)))
         self._usual = min(self._most, model.input.instances_per_request)
         keys = list(outgoing.keys)
         self._keys = None if keys.count(None) == len(keys) else list(map(plain_key, keys))

@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -65,6 +66,31 @@ def test_nan_is_a_missing_value_and_infinity_is_refused(server):
 
     assert outputs(send(np.nan))["reason"] == ["", "novel"]
     assert "instance 1, column 'b'" in send(np.inf).json()["error"]
+
+
+def test_an_invalid_rows_numbers_are_nan_and_never_null(server):
+    data = [[0, 0, 0], [0, "x", 0]]
+    request = {"inputs": [tensor(data=data)], "parameters": {"on_invalid": "defer"}}
+    reply = call(server, INFER, request)
+    assert b"null" not in reply.body
+    numbers = [
+        o["data"] for o in msgspec.json.decode(reply.body)["outputs"] if o["datatype"] == "FP64"
+    ]
+    assert np.isnan(np.array(numbers, float)).tolist() == [[False, True]] * 7
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "dims"),
+    [("plane", {"TYPE_FP64"}, [3]), ("braking", {"TYPE_FP64", "TYPE_STRING"}, [])],
+)
+def test_the_configuration_that_perf_analyzer_asks_for(server, name, kinds, dims):
+    config, metadata = (call(server, f"/v2/models/{name}{end}").json() for end in ("/config", ""))
+    assert config["max_batch_size"] == call(server, f"/v1/models/{name}").json()["max_instances"]
+    assert {each["data_type"] for each in config["input"]} == kinds
+    assert config["input"][0]["dims"] == dims
+    for kind in ("input", "output"):
+        listed = [(each["name"], [-1, *each["dims"]]) for each in config[kind]]
+        assert listed == [(each["name"], each["shape"]) for each in metadata[f"{kind}s"]]
 
 
 def test_id_versions_outputs_and_parameters(server):
