@@ -181,7 +181,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _end(self, error: HttpError | None) -> None:
         """Answers the requests that are whole, then says what was wrong, and closes."""
-        self._ended, self._last_words, self._chunks = True, error, []
+        self._ended, self._last_words, self._chunks, self.headers = True, error, [], []
         if self.pipeline and self.cycle.more_body:
             self.pipeline.popleft()
         if self._running is None or self._running.more_body:
@@ -201,6 +201,8 @@ class HttpProtocol(HttpToolsProtocol):
     def evict(self) -> None:
         if self._unread_bytes or (self._running is not None and not self._running.more_body):
             self.transport.abort()
+            self.headers = []
+            self.pipeline.clear()
         else:
             self._end(HttpError(429, "too many requests are arriving at once; retry shortly"))
 
