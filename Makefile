@@ -9,8 +9,9 @@ demo: .venv/.train
 	$(BIN)/demur demo
 
 # The tests start hundreds of processes, which should not each compile the source.
+# Many wait for a server or a timeout, so a third worker keeps two cores busy.
 test: lint .venv-clients/.installed
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""One job through each interface, small and large. It needs the models of `pose` and `depth`."""
+"""One job through each interface, small and large."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import demur
-from benchmarks.common import RESULTS, parser, print_table
+from benchmarks.common import RESULTS, parser, print_table, trained
 from benchmarks.reviews import simulated_model
 from demur.local_server import local_server
 from demur.simulated import braking
@@ -50,10 +50,12 @@ def main() -> None:
         for count in (1, 200_000):
             (rows := braking(count, seed=7).drop("noise_m")).write_csv(file)
             lines.append(line(f"table, {count:,}", simulated_model(), rows, file))
-        for name, model, pattern in (
-            ("pose", "pose/default", "keypoints/lspet/images/*"),
-            ("depth", "depth/der", "depth/nyu_v2/images/*"),
+        for name, labelled, pattern in (
+            ("pose", "keypoints/lspet/val.json", "keypoints/lspet/images/*"),
+            ("depth", "depth/nyu_v2/val.csv", "depth/nyu_v2/images/*"),
         ):
+            # The weights do not change a model's speed, so the shortest fit will do.
+            trained(model := f"interfaces/{name}", data / labelled, minutes=0.05, quiet=True)
             for count in (1, 200):
                 images = sorted(data.resolve().glob(pattern))[:count]
                 file.write_text("\n".join(["image", *map(str, images)]))

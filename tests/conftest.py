@@ -17,7 +17,10 @@ from tests.postgres import Postgres, programs
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 gc.set_threshold(*gc.get_threshold()[:2], YOUNG_PER_FULL)
-SLOWEST = "install", "docs", "dependence", "keypoints", "cli", "crashes", "long_runs", "module"
+SLOWEST = (
+    *("install", "docs", "torch_manual", "dependence", "keypoints", "module", "crashes"),
+    *("long_runs", "table", "methods", "cli", "outages", "policy", "depth", "containers"),
+)
 
 
 def pytest_collection_modifyitems(items):

@@ -8,7 +8,7 @@ import polars as pl
 from scipy import special
 
 from demur.arrays import Codes, Floats
-from demur.manifest import Calibration, Manifest, Policy, interval_levels
+from demur.manifest import Calibration, Manifest, Policy
 from demur.outputs.answers import Answerer
 from demur.outputs.distribution import Curve, Distribution, expit
 from demur.outputs.postprocess import Outputs
@@ -71,7 +71,7 @@ def compare(
         distribution.curve = Curve(calibration.model_copy(update=curves))
     lower, upper = estimate.lower, estimate.upper
     if standard is not None and standard.level != calibration.level:
-        lower, upper = distribution.quantiles(interval_levels(standard.level))
+        lower, upper = distribution.interval(standard.level)
     residual = residuals(manifest.targets, outputs, truth)
     scores = distribution.scores(residual + outputs.location)
     exact = units.standardise(truth, windows) - outputs.location

@@ -29,6 +29,7 @@ KILLS = 20
 
 def test_sigkill_under_load_loses_no_review_or_decision(folder, database):
     model, rng, stop = folder / "plane.onnx", random.Random(0), threading.Event()
+    starting = threading.Event()
     replicas = 1 if database.startswith("sqlite") else 2
     servers, reviews, decisions, numbers = [None] * replicas, {}, {}, itertools.count()
 
@@ -50,8 +51,8 @@ def test_sigkill_under_load_loses_no_review_or_decision(folder, database):
                 work(servers[replica % replicas])
             except (OSError, http.client.HTTPException):
                 time.sleep(0.02)
-            # Leaves the next process some of the cores to start on.
-            time.sleep(0.002)
+            # Leaves the next process most of the cores to start on.
+            time.sleep(0.03 if starting.is_set() else 0.002)
 
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         stack.callback(stop.set)
@@ -63,7 +64,9 @@ def test_sigkill_under_load_loses_no_review_or_decision(folder, database):
                 wait_until(lambda before=before: len(decisions) > before + 3)
                 time.sleep(rng.uniform(0, 0.05))
                 servers[kill % replicas].process.kill()
+                starting.set()
                 servers[kill % replicas] = stack.enter_context(with_reviews(model, database))
+                starting.clear()
         finally:
             stop.set()
         for worker in workers:

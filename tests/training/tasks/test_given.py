@@ -127,3 +127,10 @@ def test_a_wrong_prediction_column_is_refused(options, message):
     rows = prices(100, 0).with_columns(word=pl.lit("high"), copy="price")
     with pytest.raises(demur.DemurError, match=message):
         demur.train(rows.select("word", "copy", pl.exclude("word", "copy")), quiet=True, **options)
+
+
+def test_two_models_around_given_predictions_are_compared(around):
+    wider = demur.calibrate(around, prices(1_000, 5), level=0.95, split_by="none", quiet=True)
+    result = demur.compare(around, wider, prices(1_000, 6), split_by="none", quiet=True)
+    assert result["passed"] and result["mae"]["difference"] == 0
+    assert abs(result["coverage"]["new"] - 0.9) < 0.05
