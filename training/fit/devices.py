@@ -14,12 +14,11 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from demur.errors import DemurError, one_line
 from demur.options import Device
+from demur.runtime.devices import OLDEST_DRIVER
 from demur.runtime.environment import cpu_limit
 from demur.training.fit.cores import yielding_when_crowded
 
 CPU = torch.device("cpu")
-# For torch's CUDA 13 build.
-OLDEST_DRIVER = 580
 
 
 def choose(asked: Device) -> tuple[torch.device, str | None]:
@@ -73,7 +72,7 @@ def _fault_of(gpu: torch.device) -> str | None:
         (ones @ ones).sum().item()
     except (RuntimeError, AssertionError) as error:
         if "too old" in str(error):
-            return f"the NVIDIA driver is too old (CUDA 13 needs {OLDEST_DRIVER} or later)"
+            return f"the NVIDIA driver is too old; CUDA 13 needs {OLDEST_DRIVER} or later"
         return one_line(str(error).partition("\n")[0].partition(". ")[0])
     return None
 

@@ -23,6 +23,8 @@ CUDA = "CUDAExecutionProvider"
 PARITY, DEEP_PARITY = 1e-4, 2e-3
 # Older ones replay a CUDA graph wrongly after a run of another size, and keep one cuDNN plan.
 OLDEST_FOR_CUDA = 1, 32
+# For CUDA 13, which both ONNX Runtime and torch are built for.
+OLDEST_DRIVER = 580
 
 
 @functools.cache
@@ -66,7 +68,10 @@ def cuda_session(graph: bytes, most_bytes: int, replays: bool) -> Session:
     session = _session(graph, options, (CUDA, settings))
     # Without the CUDA libraries, ONNX Runtime moves to the CPU and raises nothing.
     if session.get_providers()[0] != CUDA:
-        raise DemurError('its libraries did not load; in a clone, run: pip install ".[gpu]"')
+        raise DemurError(
+            f"its libraries did not load; they need NVIDIA driver {OLDEST_DRIVER} or later, "
+            'and in a clone: pip install ".[gpu]"'
+        )
     return session
 
 
