@@ -51,7 +51,8 @@ $(BIN)/python:
 .venv-lowest/.installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv --clear .venv-lowest
 	$(LOWEST_PIP) uv
-	.venv-lowest/bin/uv pip compile --quiet --resolution lowest-direct --extra vision --extra postgres \
+	.venv-lowest/bin/uv pip compile --quiet --resolution lowest-direct \
+	  --extra vision --extra postgres --extra sklearn \
 	  --python .venv-lowest --output-file .venv-lowest/lowest.txt pyproject.toml
 	sed -E 's/==[^ ]+//' requirements-dev.txt >.venv-lowest/tools.txt
 	$(LOWEST_PIP) -r .venv-lowest/lowest.txt -r .venv-lowest/tools.txt -e .
