@@ -26,8 +26,9 @@ gpu-check: .venv/.dev
 	$(BIN)/pytest -m gpu tests/runtime/test_gpu.py; tests=$$?; $(BIN)/python -m benchmarks.gpu && exit $$tests
 
 # The tests, on the lowest version of each dependency that pyproject.toml allows.
+# Old libraries warn of their own changes to come, which are no faults here.
 test-lowest: .venv-lowest/.installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest $(TESTS)
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -W ignore::DeprecationWarning -W ignore::FutureWarning $(TESTS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "demur needs Python 3.11 or later; set PYTHON")'
