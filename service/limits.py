@@ -15,10 +15,13 @@ MOST_NUMBERS, MOST_CELLS = 3_000_000, 8_000_000
 FIELDS = 6
 # The runner takes large instances one at a time, so a few are always allowed.
 FEWEST_INSTANCES = 8
+# Each invalid or deferred one takes a few kilobytes, for its message and its review case.
+MOST_INSTANCES = 180_000
 
 
 def most_instances(manifest: Manifest) -> int:
     most = max(FEWEST_INSTANCES, MOST_BYTES_OF_WORK // manifest.bytes_per_instance)
+    most = min(most, MOST_INSTANCES)
     columns = max(1, len(manifest.input.column_names()))
     return min(most, MOST_CELLS // columns, max(1, MOST_NUMBERS // numbers_in_answer(manifest)))
 

@@ -1,6 +1,8 @@
 """The memory that all models' requests and all connections share."""
 
 import collections
+import ctypes
+import platform
 import threading
 import time
 from typing import NamedTuple, Protocol
@@ -17,6 +19,15 @@ READ_SECONDS = 10
 MOST_HELD_BYTES = 160 << 20
 # All models together hold as much as this many full queues.
 FULL_QUEUES = 3
+# glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD.
+MALLOC_SETTINGS = {-3: 4 << 20, -1: 16 << 20}
+
+
+def return_freed_memory() -> None:
+    """Left to itself, glibc lets each thread keep what its largest request once took."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, size in MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 class Holder(Protocol):

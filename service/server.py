@@ -22,7 +22,7 @@ from demur.service.auth import Access
 from demur.service.batcher import Batcher
 from demur.service.http_protocol import HttpProtocol
 from demur.service.logs import log, start_logging
-from demur.service.memory import Memory
+from demur.service.memory import Memory, return_freed_memory
 from demur.service.registry import Registry
 from demur.service.settings import Settings
 from demur.service.state import Service
@@ -94,6 +94,7 @@ class Server(uvicorn.Server):
 
 def serve(paths: Sequence[PathLike], settings: Settings) -> None:
     start_logging()
+    return_freed_memory()
     access, memory = Access(settings), Memory(settings)
     with contextlib.ExitStack() as stack:
         writer = None

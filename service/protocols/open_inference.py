@@ -174,7 +174,8 @@ class InferenceCodec:
             self._outputs["probability_above"] = "FP64", shape
 
     def metadata(self) -> dict[str, Any]:
-        inputs = self._input.tensor_metadata()
+        # Triton's tools need an axis beside the batch's. A request may leave that one out.
+        inputs = [(n, kind, [-1, *(s[1:] or [1])]) for n, kind, s in self._input.tensor_metadata()]
         outputs = [(name, kind, [-1, *shape]) for name, (kind, shape) in self._outputs.items()]
         keys = ("name", "datatype", "shape")
         return {

@@ -81,7 +81,7 @@ def test_an_invalid_rows_numbers_are_nan_and_never_null(server):
 
 @pytest.mark.parametrize(
     ("name", "kinds", "dims"),
-    [("plane", {"TYPE_FP64"}, [3]), ("braking", {"TYPE_FP64", "TYPE_STRING"}, [])],
+    [("plane", {"TYPE_FP64"}, [3]), ("braking", {"TYPE_FP64", "TYPE_STRING"}, [1])],
 )
 def test_the_configuration_that_perf_analyzer_asks_for(server, name, kinds, dims):
     config, metadata = (call(server, f"/v2/models/{name}{end}").json() for end in ("/config", ""))
