@@ -63,7 +63,7 @@ class InstancesCodec:
         count = len(request.instances)
         check_count(count, self._most)
         values, problems, windows = read(request.instances)
-        parameters = read_parameters(request.parameters)
+        parameters = read_parameters(request.parameters) if request.parameters else None
         decoded = Decoded(count, values, problems, parameters, None, windows)
         if request.keys is not None:
             decoded.keys = read_keys(request.keys, count)
@@ -85,15 +85,17 @@ class InstancesCodec:
 
     def encode(self, request: Decoded, result: Results, start: int, stop: int) -> Reply:
         model = self._model
-        if len(result.predictions.codes) > self._rows_at_once:
-            answers = self._in_parts(result.predictions, start, stop, request.review_ids or {})
+        predictions = result.predictions
+        if len(predictions.codes) > self._rows_at_once:
+            answers = self._in_parts(predictions, start, stop, request.review_ids or {})
         else:
             answers = result.answers()[start:stop]
             if request.review_ids:
                 for row, review_id in request.review_ids.items():
                     answers[row].review_id = review_id
-        about = certified(model, request, result), result.predictions.adjustment
-        return Reply(200, _encode(PredictReply(model.name, model.version, answers, *about)))
+        is_certified, adjustment = certified(model, request, result), predictions.adjustment
+        reply = PredictReply(model.name, model.version, answers, is_certified, adjustment)
+        return Reply(200, _encode(reply))
 
     def _in_parts(
         self, predictions: Predictions, start: int, stop: int, review_ids: dict[int, str]

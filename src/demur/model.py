@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -40,7 +41,8 @@ class Graph:
             raise DemurError("its manifest does not match its graph; copy or train it again")
         check_seal(content, self.runner.seal)
         self.runner.move_to(device)
-        self.output_names = self.runner.served
+        # They become keywords, which Python matches at once only if they are interned.
+        self.output_names = list(map(sys.intern, self.runner.served))
         self._units = Units(self.manifest.targets)
         self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
 

@@ -6,7 +6,6 @@ import functools
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
 from typing import Any, ClassVar, Literal, Self
 
 import msgspec
@@ -136,13 +135,9 @@ class TableInput(Input):
         all_typed = all(numbers)
 
         def read(instances: list[Any]) -> Values:
-            try:
-                rows = instances if type(instances[0]) is tuple else map(astuple, instances)
-                cells = list(chain.from_iterable(rows))
-            except TypeError:  # The request has both arrays and objects.
-                cells = [
-                    c for row in instances for c in (row if type(row) is tuple else astuple(row))
-                ]
+            cells: list[Any] = []
+            for row in instances:
+                cells += row if type(row) is tuple else astuple(row)
             return cells, {} if all_typed else reader.read_others(cells), None
 
         return instance, read

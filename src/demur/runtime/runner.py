@@ -44,6 +44,7 @@ class Runner:
         """A batch with at least this many rows runs on the GPU."""
         self._needs_gpu = False
         self.content = graph
+        self._slice_rows = max(1, SLICE_BYTES // self.manifest.bytes_per_instance)
         self.input_shapes = {i.name: tuple(i.shape[1:]) for i in self._session.get_inputs()}
         self._batch_axes = {
             output.name: [isinstance(size, int) for size in output.shape].index(False)
@@ -90,6 +91,8 @@ class Runner:
 
     def run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
         rows = len(next(iter(inputs.values())))
+        if 0 < rows <= self._slice_rows and rows < self.crossover:
+            return self._run(inputs, names)
         if rows < self.crossover or [*names] != self.served or (gpu := self.gpu) is None:
             return self._run_on_cpu(inputs, names)
         try:
@@ -118,13 +121,10 @@ class Runner:
 
     def _run_on_cpu(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
         """In slices that fit the cache, spread over the cores."""
-        rows = len(next(iter(inputs.values())))
-        step = max(1, SLICE_BYTES // self.manifest.bytes_per_instance)
+        rows, step = len(next(iter(inputs.values()))), self._slice_rows
         if not rows:
             filler = self._run(self._example(), names)
             return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
-        if rows <= step:
-            return self._run(inputs, names)
 
         def run_part(part: range) -> list[list[Singles]]:
             slices = _split(part, math.ceil(len(part) / step))
