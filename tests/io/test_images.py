@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from demur.inputs.image import ImageInput
-from demur.io.images import PADDING
+from demur.io.images import PADDING, read_map
 from tests.figures import instance, saved, scene
 
 WHOLE, BOXED = (ImageInput(height=64, width=64, boxed=boxed) for boxed in (False, True))
@@ -135,6 +135,12 @@ def test_formats_that_take_more_memory_have_lower_limits():
     assert list(problems) == [1, 2, 3]
     assert "25,000,000 for a progressive JPEG" in problems[1]
     assert "17,000,000 for WebP" in problems[2] and "65,535" in problems[3]
+    with pytest.raises(ValueError, match="25,000,000 for a depth map"):
+        read_map(claiming(5_100, 5_100))
+
+
+def test_a_depth_map_is_turned_as_its_image_is():
+    assert (read_map(with_orientation(GREY, 6, "PNG")) == np.asarray(GREY)).all()
 
 
 def exif_of(*entries, header=b"II*\0\x08\0\0\0", count=None):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageCms, UnidentifiedImageError
 
 from demur.arrays import Floats
 from demur.errors import DemurError
@@ -53,6 +53,7 @@ class Decoder(NamedTuple):
 IN_ROWS = Decoder(MOST_PIXELS, 0)
 IN_PASSES = Decoder(25_000_000, 8, " for a progressive JPEG")
 WEBP = Decoder(17_000_000, 16, " for WebP")
+MAP = Decoder(25_000_000, 10, " for a depth map")
 
 
 class _Span(NamedTuple):
@@ -282,8 +283,13 @@ def _array(file: io.BytesIO) -> np.ndarray:
 
 
 def _grey(image: Image.Image) -> np.ndarray:
-    if image.width * image.height > MOST_PIXELS:
-        raise DemurError(f"the map has over {MOST_PIXELS:,} pixels")
-    upright = ImageOps.exif_transpose(image)
-    stored = np.asarray(upright.convert("RGB") if image.mode in ("P", "LA", "RGBA") else upright)
-    return stored[..., 0] if stored.ndim == 3 and not np.ptp(stored, axis=2).any() else stored
+    if (area := image.width * image.height) > MAP.most_pixels or max(image.size) > LONGEST_SIDE:
+        raise DemurError(_too_large(f"{image.width:,} x {image.height:,} pixels", MAP))
+    with _DECODING.share((4 + MAP.spare) * area):
+        image.load()
+        if (orientation := orientation_of(image)) != 1:
+            image = image.transpose(TO_UPRIGHT[orientation])
+        image = image.convert("RGB") if image.mode in ("P", "LA", "RGBA") else image
+        stored = np.asarray(image)
+        is_grey = stored.ndim == 3 and not np.ptp(stored, axis=2).any()
+        return stored[..., 0].copy() if is_grey else stored
