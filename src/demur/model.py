@@ -44,7 +44,7 @@ class Graph:
         # They become keywords, which Python matches at once only if they are interned.
         self.output_names = list(map(sys.intern, self.runner.served))
         self._units = Units(self.manifest.targets)
-        self.parts = [part for part in ("aleatoric", "epistemic") if part in self.output_names]
+        self.parts: list[str] = [p for p in ("aleatoric", "epistemic") if p in self.output_names]
 
     def describe(self, name: str) -> dict[str, Any]:
         return {"name": name, "version": self.version} | self.manifest.describe()
