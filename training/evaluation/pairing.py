@@ -1,7 +1,11 @@
 """Answers the rows that neither of two models fitted, and finds which depend on each other."""
 
 import contextlib
-from collections.abc import Callable
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +13,7 @@ import polars as pl
 
 from demur.arrays import Indices
 from demur.errors import DemurError
+from demur.inputs.base import collected
 from demur.io.tables.options import ReadOptions
 from demur.model import Model
 from demur.training.data.dependence import PERIODS, periods
@@ -46,7 +51,8 @@ def pair(
     standard: Standard,
     say: Callable[[str], None],
 ) -> Pairs:
-    tables = [open_for_model(data, model.manifest, reading, say) for model in models]
+    with _repeatable(data) as source:
+        tables = [open_for_model(source, model.manifest, reading, say) for model in models]
     old, new = (_answered(*each, standard) for each in zip(models, tables, strict=True))
     places = [each.lines.unique("row", maintain_order=True) for each in (old, new)]
     numbers = [t.numbers[p["row"].to_numpy()] for t, p in zip(tables, places, strict=True)]
@@ -72,6 +78,19 @@ def pair(
 
     rows = [each["row"] for each in places]
     return Pairs(renumbered(old, rows[0]), renumbered(new, rows[1]), rows[1].to_numpy())
+
+
+@contextlib.contextmanager
+def _repeatable(data: Any) -> Iterator[Any]:
+    """Each model reads the data in its own terms, and a stream can be read only once."""
+    is_path = isinstance(data, str | os.PathLike)
+    if is_path and (data == "-" or Path(data).is_fifo()):
+        with tempfile.TemporaryDirectory(prefix="demur-") as scratch:
+            content = sys.stdin.buffer.read() if data == "-" else Path(data).read_bytes()
+            (copy := Path(scratch, "input")).write_bytes(content)
+            yield copy
+    else:
+        yield collected(data)
 
 
 def _answered(model: Model, table: Task, standard: Standard) -> Answered:

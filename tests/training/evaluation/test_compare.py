@@ -5,6 +5,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from click.testing import CliRunner
 
 import demur
@@ -19,8 +20,9 @@ def compare(*arguments, **options):
     return demur.compare(*arguments, **QUICK | options)
 
 
-def run(*arguments):
-    return CliRunner().invoke(commands, ["compare", *map(str, arguments), "--split-by", "none"])
+def run(*arguments, given=None):
+    line = ["compare", *map(str, arguments), "--split-by", "none"]
+    return CliRunner().invoke(commands, line, given)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +71,7 @@ def test_a_worse_model_fails_and_its_group_is_named(folder, flawed, tmp_path):
     )
     back = compare(flawed, folder / "plane.onnx", data)
     assert not any(back[name]["worse"] for name in ("mae", "rmse", "interval_score", "coverage"))
-    same = run(flawed, flawed, data)
+    same = run(flawed, flawed, "-", given=data.read_bytes())
     assert same.exit_code == 0 and "below the promised 90%" in same.stdout
 
 
@@ -147,6 +149,20 @@ def test_joints_and_maps_are_compared_by_whole_images(pictures, pose, depth, old
         assert mae["difference"] == pytest.approx(0, abs=1e-4) and mae["old"] > 0
     with pytest.raises(demur.DemurError, match="cannot be compared"):
         compare(old, pose, plane(100))
+
+
+def test_tensor_models_are_compared_on_a_dataset():
+    def pairs(rows, seed):
+        table = torch.tensor(plane(rows, seed).to_numpy(), dtype=torch.float32)
+        return table[:, :3], table[:, 3:]
+
+    module = torch.nn.Linear(3, 1, bias=False)
+    module.weight.data = torch.tensor([[2.0, -1, 0]])
+    wrapped = demur.wrap(module, pairs(400, 0), epochs=2, quiet=True)
+    laxer = demur.calibrate(wrapped, pairs(400, 0), review_budget=0.6, quiet=True)
+    result = demur.compare(wrapped, laxer, pairs(500, 1), quiet=True)
+    assert result["rows"] == 500 and result["failures"][0].startswith("Share deferred")
+    assert wrapped.manifest.history[0].command == "wrap"
 
 
 def test_the_manifest_says_how_the_file_was_made(old, reseeded, flawed, tmp_path):
