@@ -60,7 +60,7 @@ class Body(nn.Module):
     def arguments(self, inputs: Inputs) -> list[Tensor]:
         arguments = [inputs] if isinstance(inputs, Tensor) else list(inputs.values())
         if self.pixels is not None and (at := self.signature.image) is not None:
-            arguments[at] = self.pixels(arguments[at]).contiguous()
+            arguments[at] = self.pixels(arguments[at])
         return (
             [arguments[0], torch.stack(arguments[1:], 1)] if self.signature.stacked else arguments
         )
@@ -68,9 +68,9 @@ class Body(nn.Module):
     def call(self, arguments: Sequence[Tensor]) -> Any:
         if self.module is None:
             return torch.cat([_by_row(argument) for argument in arguments], dim=1)
-        # A module may change its input in place.
-        copies, keywords = [argument.clone() for argument in arguments], self.signature.keywords
-        named = dict(zip(keywords, copies, strict=False))
+        # A module may change its input in place, or `view` it as only the usual strides allow.
+        copies = [argument.clone(memory_format=torch.contiguous_format) for argument in arguments]
+        named = dict(zip(self.signature.keywords, copies, strict=False))
         if self.signature.packed:
             return self.module(named or copies)
         return self.module(**named) if named else self.module(*copies)

@@ -15,6 +15,7 @@ from demur.models.vision import spread_over_pixels
 SITE_WIDTH = 32
 # Of alpha above 1: float32 can hold no less.
 LEAST_EXCESS = 1e-7
+# All the features under a peak together have this standard deviation.
 HIDDEN_GAIN = 3.0
 DEVIATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "std": torch.abs,

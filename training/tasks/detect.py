@@ -15,6 +15,7 @@ from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.manifest import Manifest
 from demur.outputs.joints import Joints
+from demur.outputs.layouts import Numbers
 from demur.outputs.maps import Map
 from demur.training.data import column_types
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
@@ -58,6 +59,15 @@ def open_for_training(
         asked.refuse("a dataset", "ignore", "categorical", "numeric", "date")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
         dataset = DatasetTask([data, *asked.more], module, names, options)
+        if (
+            options.layout is None
+            and isinstance(dataset.layout, Numbers)
+            and dataset.layout.arranged
+        ):
+            count = len(dataset.target_names)
+            say(
+                f"Read the target as {count} plain numbers; `layout` says if it is joints or a map."
+            )
         return ArrayTask(dataset, []) if dataset.is_table else dataset
     if (_is_poses(data) and module is None) or is_coco(data):
         asked.refuse("joints", "target", "ignore", "categorical", "numeric", "date")

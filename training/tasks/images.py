@@ -94,13 +94,16 @@ class ImageTask(Task):
         trunk.foreign = self.input.backbone != DEFAULT_BACKBONE
         trunk.pyramid.to(memory_format=torch.channels_last)
         in_head = 4 * neck.width * neck.members * masks * self.layout.count
-        in_trunk = BYTES_PER_PIXEL * height * width * (masks if throughout else 1)
+        in_trunk = BYTES_PER_PIXEL * height * width * trunk.backbone.passes
         return Architecture(trunk, neck.members, trunk.width, max(in_head, in_trunk))
 
     def backbone(self, options: FitOptions, dropout: float) -> Backbone:
         name, size = options.backbone or DEFAULT_BACKBONE, self.input.shape[:2]
         stages = _pretrained(name, size, options.pretrained).to(memory_format=torch.channels_last)
         described = stages.feature_info.get_dicts(["module", "num_chs", "reduction"])
+        if options.dropout_at is None and len({stage["reduction"] for stage in described}) == 1:
+            # A plain transformer reshapes by its input's batch, which the masks would multiply.
+            dropout = 0
         pixels = Pixels(stages.pretrained_cfg["mean"], stages.pretrained_cfg["std"])
         return Backbone(stages, described, pixels, options.pretrained, dropout, options.masks or 1)
 

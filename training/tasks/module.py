@@ -5,7 +5,7 @@ import copy
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,6 +29,7 @@ from demur.training.tasks.tensors import TensorTask
 
 # What a wrapped module gives for each row is kept, up to this, so that it runs only once.
 MOST_KEPT_BYTES = 2 << 30
+HEATMAP_MEMBERS = 4
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,13 @@ class ModuleTask(TensorTask):
     def wraps(self) -> bool:
         return self.user is not None and self.user.trained
 
+    @property
+    def _trunk_kind(self) -> type[BodyTrunk]:
+        if module_outputs.PARAMETERS.keys() & set(self.body.signature.roles):
+            return GivenTrunk
+        has_heatmaps = isinstance(self.body, FrozenBody) and self.body.reader is not None
+        return HeatmapTrunk if has_heatmaps else TensorTrunk
+
     def connect(self, signature: Signature, pixels: Pixels | None, options: FitOptions) -> None:
         if self.user is None:
             self.body = Body(None, signature, pixels)
@@ -98,7 +106,10 @@ class ModuleTask(TensorTask):
     def fit_options(self, given: FitOptions) -> FitOptions:
         if self.wraps:
             module_outputs.check_options(given)
-        return module_outputs.with_method(given, self.body.signature.roles)
+        options = module_outputs.with_method(given, self.body.signature.roles)
+        if self._trunk_kind is HeatmapTrunk:
+            return replace(options, members=options.members or HEATMAP_MEMBERS)
+        return options
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         if not self.wraps:
@@ -126,15 +137,16 @@ class ModuleTask(TensorTask):
     def build(self, rows: Indices, options: FitOptions) -> Architecture:
         if self.user is None:
             return self.build_around(self.body, rows, options, 64, 3)
-        kind: type[BodyTrunk] = TensorTrunk
-        if module_outputs.PARAMETERS.keys() & set(self.body.signature.roles):
-            kind = GivenTrunk
-        elif isinstance(self.body, FrozenBody) and self.body.reader is not None:
-            kind = HeatmapTrunk
         with self.blaming_the_module(self.body.arguments(self.examples(rows[:1]))):
-            return self.build_around(self.body, rows, options, 32, 2, kind, self.frame())
+            return self.build_around(
+                self.body, rows, options, 32, 2, self._trunk_kind, self.frame()
+            )
 
     def recipe(self, rows: int, options: FitOptions) -> Recipe:
+        if self._trunk_kind is HeatmapTrunk:
+            # The heatmaps already say most of it, and a longer fit only learns its own rows.
+            batch = min(rows, 16 if rows < 1_000 else 32)
+            return Recipe(batch, int(np.clip(6 * rows / batch, 150, 2_000)), 4e-3, longest=1)
         batch = min(rows, 128, max(16 if self._kept is None else 64, self.rows_at_once))
         most = 1_000 if self.wraps else 10_000
         return Recipe(batch, int(np.clip(30 * rows / batch, 1_000, most)), 4e-3, 2e-3)
@@ -218,7 +230,7 @@ class ModuleTask(TensorTask):
                 "Check that it gets its usual input, and answers in the targets' units."
             )
         usual = np.full_like(usual, usual.max()) if isinstance(self.layout, Joints) else usual
-        if module_outputs.PARAMETERS.keys() & set(self.body.signature.roles):
+        if self._trunk_kind is GivenTrunk:
             # Nothing is fitted, so the scales only have to weigh one target against another.
             usual = usual / (2 * usual[0])
         return [

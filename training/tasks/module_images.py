@@ -116,7 +116,7 @@ class _Stages(nn.Module):
         self.body = body
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        return list(self.body.outputs([pixels.contiguous()]).values())
+        return list(self.body.outputs([pixels]).values())
 
 
 class ModuleImageTask(ModuleTask, ImageTask):

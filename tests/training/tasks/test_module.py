@@ -2,18 +2,23 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from scipy.stats import spearmanr
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 from torch.utils.data import (
     DataLoader,
     Dataset,
     IterableDataset,
+    StackDataset,
     SubsetRandomSampler,
     TensorDataset,
 )
 
 import demur
 from demur.local_server import local_server
+from demur.training.options import FitOptions
+from demur.training.tasks.datasets import DatasetTask
+from demur.training.tasks.module import UserModule
 from tests.helpers import assert_same_answers, call, plane
 
 
@@ -182,6 +187,76 @@ def test_a_sequence_model_is_pooled_over_its_tokens():
     data = inputs, inputs.mean(1) + 0.05 * torch.randn(500)
     model = demur.train(data, trunk=Sequences(), epochs=30, quiet=True)
     assert model.manifest.held_out.targets["target"]["rmse"] < 0.15
+
+
+class Shop(nn.Module):
+    """One float vector holds a shelf, a price and a year."""
+
+    def __init__(self):
+        super().__init__()
+        self.shelves, self.years = nn.Embedding(5, 1), nn.Embedding(30, 1)
+
+    def forward(self, rows):
+        return (
+            self.shelves(rows[:, 0].long()) + self.years(rows[:, 2].long() - 2_000) + rows[:, 1:2]
+        )
+
+
+class Words(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(30, 1)
+
+    def forward(self, ids, weight=None):
+        return self.bag(ids) * (1 if weight is None else weight[:, None])
+
+
+IDS, WEIGHTS = torch.arange(60).reshape(20, 3) % 7, torch.linspace(0, 1, 20)
+SHOP = torch.stack([IDS[:, 0] % 4, WEIGHTS, IDS[:, 1] + 2_000], 1)
+BAG = ("ids", "int64", ((0, 29),))
+
+
+@pytest.mark.parametrize(
+    ("module", "data", "parts"),
+    [
+        (Shop(), (SHOP, WEIGHTS), [("inputs", "float32", ((0, 4), (None, None), (2_000, 2_029)))]),
+        (Words(), (IDS, WEIGHTS), [("inputs", *BAG[1:])]),
+        (nn.Linear(3, 1), (IDS, WEIGHTS), [("inputs", "float32", ())]),
+        (Words(), TensorDataset(IDS, WEIGHTS, WEIGHTS), [BAG, ("weight", "float32", ())]),
+        (Words(), StackDataset(row=WEIGHTS, ids=IDS, labels=WEIGHTS), [BAG]),
+    ],
+)
+def test_each_input_gets_its_name_its_type_and_its_embeddings_range(module, data, parts):
+    found = DatasetTask([data], UserModule(module, True), (), FitOptions()).input
+    assert [(p.name, p.dtype, p.bounds) for p in getattr(found, "parts", [found])] == parts
+
+
+@pytest.mark.parametrize("shape", [(24, 3), (24, 5), (136,)])
+def test_a_target_is_plain_numbers_whatever_its_shape(shape):
+    task = DatasetTask([(SHOP, torch.randn(20, *shape))], None, (), FitOptions())
+    assert task.layout.answer_shape(len(task.target_names)) == shape and task.layout.count == 1
+
+
+def test_heatmaps_inside_a_module_rank_its_errors():
+    """Each blob is off by noise that goes with its width, which its place alone does not show."""
+
+    class Finder(nn.Sequential):
+        def forward(self, images):
+            return super().forward(images).flatten(2).softmax(-1) @ torch.cartesian_prod(
+                cells, cells
+            )
+
+    torch.manual_seed(0)
+    cells, module = torch.arange(20.0), Finder(nn.Conv2d(2, 2, 1, groups=2))
+    nn.init.ones_(module[0].weight)
+    places, widths = 7 + 5 * torch.rand(500, 2, 2), 0.5 + 2 * torch.rand(500, 2, 1)
+    across, down = (-((cells - places[..., None]) / widths[..., None]).square() / 2).unbind(2)
+    images, truth = across[..., None] + down[:, :, None], torch.normal(places, widths)
+    model = demur.wrap(module, (images[:400], truth[:400]), layout="joints", quiet=True)
+    assert (
+        spearmanr(model.predict(images[400:]).aleatoric[..., 0].ravel(), widths[400:].ravel())[0]
+        > 0.9
+    )
 
 
 def test_the_same_numbers_give_the_same_model_as_a_frame_or_as_arrays():
