@@ -2,11 +2,28 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 
 class DemurError(ValueError):
     """Says what is wrong, where, and what to do, in one line."""
+
+
+class Faults(DemurError):
+    """Several faults in one file, each on a line, so that one run shows all there is to mend."""
+
+    MOST_LISTED = 500
+
+
+def refuse(label: str, faults: Sequence[str]) -> None:
+    if len(faults) == 1:
+        raise DemurError(faults[0])
+    if faults:
+        rest = [f"and {len(faults) - Faults.MOST_LISTED:,} more"] * (
+            len(faults) > Faults.MOST_LISTED
+        )
+        lines = (one_line(fault, 1_000) for fault in (*faults[: Faults.MOST_LISTED], *rest))
+        raise Faults("\n  ".join([f"{label} has {len(faults):,} faults:", *lines]))
 
 
 class Unreachable(DemurError):

@@ -139,7 +139,7 @@ def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame
     parts, manifest = [], model.manifest
     with manifest.input.open(data, options, manifest.bytes_per_instance) as (table, read, _):
         for batch in table.batches:
-            result = model.answer(read(batch))
+            result = model.answer(rows := read(batch))
             if not len(result):
                 continue
             if result.details:
@@ -149,6 +149,8 @@ def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame
             for name in metrics.SPREADS:
                 if (spread := getattr(result, name)) is not None:
                     spread = spread.reshape(len(result), -1, len(model.targets))
+                    if (windows := manifest.layout.windows(rows.windows)) is not None:
+                        spread = spread / manifest.layout.magnitude(spread, windows)
                     columns[name] = metrics.entropy(manifest.layout.subsample(spread)).mean((1, 2))
             parts.append(pl.DataFrame(columns))
     if not parts:
@@ -159,7 +161,9 @@ def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame
 def _by_row(compared: pl.DataFrame) -> pl.DataFrame:
     """Each row's novelty, and the mean entropy of each of its spreads."""
     spreads = [name for name in metrics.SPREADS if name in compared.columns]
-    entropies = {name: metrics.entropy(compared[name].to_numpy()) for name in spreads}
+    entropies = {
+        n: metrics.entropy(compared[n].to_numpy() / metrics.box(compared)) for n in spreads
+    }
     by_row = compared.with_columns(**entropies).group_by("row", maintain_order=True)
     return by_row.agg(pl.col("novelty").first(), pl.col(spreads).mean()).drop("row")
 

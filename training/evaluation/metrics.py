@@ -66,8 +66,8 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
         "rmse_deferred": rms(errors[~accepted]),
         "mae_accepted": mean(errors[accepted]),
         "mae_deferred": mean(errors[~accepted]),
-        "rmse_of_constant": rms(truth - truth.mean()) if len(truth) else None,
-        "mae_of_constant": mean(np.abs(truth - np.median(truth))) if len(truth) else None,
+        "rmse_of_constant": rms(off_constant(lines, "mean")),
+        "mae_of_constant": mean(np.abs(off_constant(lines, "median"))),
     }
     if "mean" in lines.columns:
         sizes = np.maximum(np.abs(truth), np.abs(lines["prediction"].to_numpy()))
@@ -79,9 +79,23 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
             "share_at_median": mean(truth == np.median(truth)) if len(truth) else None,
         }
     for name in SPREADS:
-        spread = lines[name].to_numpy() if name in lines.columns else errors[:0]
-        figures[f"spearman_{name}"] = spearman(spread, errors)
+        spread = lines[name].to_numpy() / box(lines) if name in lines.columns else errors[:0]
+        figures[f"spearman_{name}"] = spearman(spread, errors / box(lines))
     return figures
+
+
+def box(lines: pl.DataFrame) -> Floats | float:
+    """What the policy measures each line against: the person's box, if there is one."""
+    return lines["box"].to_numpy() if "box" in lines.columns else 1.0
+
+
+def off_constant(lines: pl.DataFrame, average: str) -> Floats:
+    """The errors of one value for all lines or, in a box, of one pose for all people."""
+    if "box" not in lines.columns:
+        return np.asarray(lines["truth"].to_numpy() - (getattr(lines["truth"], average)() or 0))
+    place = pl.col("in_box")
+    usual = getattr(place.fill_nan(None), average)().over("target", "site")
+    return lines.select((place - usual) * pl.col("pixels_per_unit")).to_series().to_numpy()
 
 
 def known_and_new(compared: pl.DataFrame, level: float) -> dict[str, dict[str, Any]] | None:

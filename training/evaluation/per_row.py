@@ -113,6 +113,13 @@ def compare(
         "novelty": estimate.novelty,
         "score": decider.scores(estimate).max(axis=1),
     }
+    if windows is not None:
+        # Pixels of images of mixed size do not compare, so figures also need the box.
+        by_row["box"] = np.broadcast_to(outputs.layout.magnitude(truth, windows), truth.shape)[
+            :, 0, 0
+        ]
+        by_target["in_box"] = exact + outputs.location
+        by_target["pixels_per_unit"] = np.broadcast_to(units.slope(truth, windows), truth.shape)
     if outputs.new_group is not None:
         by_row["new_group"] = outputs.new_group
     promised = policy if standard is None else standard.policy_for(manifest)

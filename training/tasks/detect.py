@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import polars as pl
+
 from demur.errors import DemurError, listed
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import IMAGE, ImageInput
@@ -10,7 +12,7 @@ from demur.inputs.named import NamedImageInput
 from demur.inputs.onnx import OnnxInput
 from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
-from demur.io.coco import is_coco, read_people
+from demur.io.coco import People, is_coco, read_people
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.manifest import Manifest
@@ -18,6 +20,12 @@ from demur.outputs.joints import Joints
 from demur.outputs.layouts import Numbers
 from demur.outputs.maps import Map
 from demur.training.data import column_types
+from demur.training.data.keypoint_files import (
+    is_keypoint_file,
+    joint_columns,
+    people_in_table,
+    read_keypoint_file,
+)
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, load_with_corrections, unbiased
 from demur.training.data.pairs import as_table, is_pair
@@ -59,34 +67,29 @@ def open_for_training(
         asked.refuse("a dataset", "ignore", "categorical", "numeric", "date")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
         dataset = DatasetTask([data, *asked.more], module, names, options)
-        if (
-            options.layout is None
-            and isinstance(dataset.layout, Numbers)
-            and dataset.layout.arranged
-        ):
-            count = len(dataset.target_names)
-            say(
-                f"Read the target as {count} plain numbers; `layout` says if it is joints or a map."
-            )
+        layout = dataset.layout
+        if options.layout is None and isinstance(layout, Numbers) and layout.arranged:
+            say("Read the target as plain numbers; `layout` says if it is joints or a map.")
         return ArrayTask(dataset, []) if dataset.is_table else dataset
-    if (_is_poses(data) and module is None) or is_coco(data):
-        asked.refuse("joints", "target", "ignore", "categorical", "numeric", "date")
-        if options.transform not in ("auto", "none"):
-            raise DemurError("--transform does not apply to joints")
-        if _is_poses(data):
-            if asked.more:
-                raise DemurError("--corrections does not apply to 3D poses")
-            opened = LiftingTask(data, None, say)
-        else:
-            more = [read_people(path).as_corrections() for path in asked.more]
-            people = read_people(data, reading.images).joined(more)
-            if module is not None:
-                return ModuleKeypointTask(module, people, options, say, options=options)
-            opened = KeypointTask(people, options, say)
-    elif _is_poses(data):
-        raise DemurError(_FOR_A_MODULE)
+    if is_keypoint_file(data):
+        people = read_keypoint_file(data, reading.images, training=True)
+        return _keypoints(people, module, asked, options, say)
+    if _is_poses(data):
+        _refuse_for_joints(asked, options)
+        if module is not None:
+            raise DemurError(_FOR_A_MODULE)
+        if asked.more:
+            raise DemurError("--corrections does not apply to 3D poses")
+        opened = LiftingTask(data, None, say)
     else:
-        loaded, added = load_with_corrections(data, asked.more, reading, say)
+        # Corrections of joints are COCO files, whatever the data is.
+        more = [path for path in asked.more if not is_coco(path)]
+        loaded, added = load_with_corrections(data, more, reading, say)
+        if not asked.target and (in_table := _people_in(loaded)):
+            say(f"Predicting {len(in_table.names)} joints; --target names columns instead.")
+            return _keypoints(in_table, module, asked, options, say)
+        if len(more) < len(asked.more):
+            raise DemurError(f"the corrections are of joints, and {loaded.table.label} has none")
         opened = _image_table([loaded, *added], module, asked, options)
         if opened is None and module is not None:
             raise DemurError(_FOR_A_MODULE)
@@ -110,9 +113,16 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
         table = read_for_model(loaded, model_input, manifest.targets)
         return TableTask(table, manifest.targets)
     if isinstance(layout, Joints) and layout.in_pixels:
-        if not is_coco(data):
-            raise DemurError("this model's labels come in a COCO keypoints file")
-        people = read_people(data, reading.images)
+        people = None
+        if is_keypoint_file(data):
+            people = read_keypoint_file(data, reading.images, training=False)
+        elif not (is_dataset(data) or _is_poses(data)):
+            people = _people_in(LoadedTable(data, reading, say))
+        if people is None:
+            raise DemurError(
+                "this model's labels come in a COCO keypoints file, a YOLO data.yaml, "
+                "or a table of images with x and y columns"
+            )
         keep = unbiased(people.from_review, people.label, say)
         return KeypointTask(people.take(keep.nonzero()[0]), manifest, say)
     parts = model_input.parts if isinstance(model_input, NamedImageInput) else [model_input]
@@ -136,6 +146,32 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
     if isinstance(model_input, TensorInput) and model_input.table:
         return ArrayTask(dataset, model_input.table.columns, manifest.targets)
     return dataset
+
+
+def _keypoints(
+    people: People, module: UserModule | None, asked: ColumnOptions, options: FitOptions, say: Say
+) -> Task:
+    _refuse_for_joints(asked, options)
+    people = people.joined([read_people(path).as_corrections() for path in asked.more])
+    if module is None:
+        return KeypointTask(people, options, say)
+    return ModuleKeypointTask(module, people, options, say, options=options)
+
+
+def _refuse_for_joints(asked: ColumnOptions, options: FitOptions) -> None:
+    asked.refuse("joints", "target", "ignore", "categorical", "numeric", "date")
+    if options.transform not in ("auto", "none"):
+        raise DemurError("--transform does not apply to joints")
+
+
+def _people_in(loaded: LoadedTable) -> People | None:
+    """Of a table that names image files, and has x and y columns for two joints or more."""
+    frame, pairs = loaded.batch.frame, joint_columns(loaded.table.names)
+    if len(pairs) < 2:
+        return None
+    texts = (name for name, kind in frame.schema.items() if kind == pl.String)
+    files = next((name for name in texts if names_maps(frame[name])), None)
+    return None if files is None else people_in_table(loaded, files)
 
 
 def _is_poses(data: object) -> bool:

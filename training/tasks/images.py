@@ -1,9 +1,9 @@
 """Labelled images on disk, with numbers or depth maps as their targets. Keypoints build on this."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from demur.arrays import Flags, Floats, Indices
-from demur.errors import DemurError, errors_at, listed, one_line, quoted
+from demur.errors import DemurError, errors_at, listed, one_line, quoted, refuse
 from demur.inputs.base import Json
 from demur.inputs.columns import NumberColumn, Rows
 from demur.inputs.image import IMAGE, Box, ImageInput
@@ -22,17 +22,18 @@ from demur.manifest import Manifest
 from demur.models.trunks import Inputs, NeckSize
 from demur.models.vision import Backbone, ImageTrunk, Pixels, PixelTrunk, WholeImageTrunk
 from demur.outputs.maps import Map
-from demur.runtime.environment import require_extra
 from demur.runtime.threads import in_parallel
 from demur.training.data.augment import colour_jitter
 from demur.training.data.loader import LoadedTable
+from demur.training.data.near_duplicates import THUMBNAIL_SIDE, near_duplicates
+from demur.training.data.partition import Dependence
 from demur.training.data.splitting import Groups
-from demur.training.options import FitOptions
+from demur.training.options import FitOptions, SplitOptions
 from demur.training.tasks import transforms
+from demur.training.tasks.backbones import DEFAULT_BACKBONE, takes_size, timm_stages
 from demur.training.tasks.base import Architecture, Recipe, Task, groups_of, row_hash
 from demur.training.tasks.tensors import neck_size
 
-DEFAULT_BACKBONE = "convnext_atto.d2_in1k"
 LARGEST_DEFAULT_SIDE, SMALLEST_SIDE = 256, 32
 # Sides are multiples of the first of these that the backbone takes. Pose starts at the second.
 SIZE_STEPS = 8, 32, 64, 28
@@ -41,6 +42,9 @@ EPOCHS, FEWEST_STEPS = 20, 600
 BYTES_PER_PIXEL = 48
 SHAPE_TOLERANCE = 1.03
 DESCRIBED_MAPS = 200
+# A smaller share of near-duplicates cannot move a figure, so the split takes no notice.
+NEGLIGIBLE_DUPLICATES = 0.02
+Result = TypeVar("Result")
 
 
 class ImageTask(Task):
@@ -50,15 +54,51 @@ class ImageTask(Task):
     def __init__(
         self, label: str, paths: Sequence[Path], boxes: Sequence[Box | None], places: Sequence[str]
     ) -> None:
-        """Reads every file now, so that a bad one is not found an hour into the fit."""
+        """Reads every file now, so that a bad one is not found an hour into the fit.
+
+        A subclass adds its own checks by `tried`, and then calls `refuse_faults`.
+        """
+        self._faults: dict[int, str] = {}
         self.label, self.paths, self.boxes, self.places = label, paths, boxes, places
         first = {path: row for row, path in reversed(list(enumerate(paths)))}
-        found = dict(zip(first, in_parallel(self._survey, list(first.values())), strict=True))
-        self.sizes = np.array([found[path][0] for path in paths])
-        files = [found[path][1] for path in paths]
-        self.row_hashes = np.array(files, np.uint64)
+        found = self.tried(self._survey, first.values())
+        if not found:
+            every = "; no image can be read, and --images names their folder" * (len(first) > 1)
+            raise DemurError(self._faults[0] + every)
+        # Until the faults are refused, any image stands in for one that cannot be read.
+        self._faults |= {row: "" for row, p in enumerate(paths) if row != first[p] not in found}
+        surveys = [found.get(first[path]) or next(iter(found.values())) for path in paths]
+        sizes, files, self._thumbnails = zip(*surveys, strict=True)
+        self.sizes, self.row_hashes = np.array(sizes), np.array(files, np.uint64)
         # One image, under any name and with all its people, stays on one side of each split.
         self.groups = groups_of("", files) if len(set(files)) < len(files) else None
+
+    def tried(self, work: Callable[[int], Result], rows: Iterable[int]) -> dict[int, Result]:
+        """The result for each row that has no fault. One that `work` finds is noted."""
+        found = {}
+
+        def attempt(row: int) -> None:
+            try:
+                found[row] = work(row)
+            except DemurError as error:
+                self._faults[row] = f"{self.places[row]}: {error}"
+
+        in_parallel(attempt, [row for row in rows if row not in self._faults])
+        return found
+
+    def refuse_faults(self, more: Sequence[str] = ()) -> None:
+        refuse(self.label, [*more, *(why for _, why in sorted(self._faults.items()) if why)])
+
+    def dependence(self, asked: SplitOptions, seed: int, training: bool) -> Dependence:
+        if asked.split_by:
+            return super().dependence(asked, seed, training)
+        images = np.unique(self.row_hashes, return_inverse=True)[1]
+        scenes = near_duplicates(np.stack(self._thumbnails), self.paths, images)
+        counts = [len(set(numbers.tolist())) for numbers in (images, scenes)]
+        if counts[1] > (1 - NEGLIGIBLE_DUPLICATES) * counts[0]:
+            return Dependence(self.groups)
+        words = "the {:,} images show {:,} scenes, and each one's near-duplicates stay together"
+        return Dependence(groups_of("", scenes.tolist(), few=True), words=words.format(*counts))
 
     def read(self, rows: Indices) -> tuple[Rows, Floats]:
         read = self.input.rows(list(map(self.instance, rows.tolist())))
@@ -99,7 +139,7 @@ class ImageTask(Task):
 
     def backbone(self, options: FitOptions, dropout: float) -> Backbone:
         name, size = options.backbone or DEFAULT_BACKBONE, self.input.shape[:2]
-        stages = _pretrained(name, size, options.pretrained).to(memory_format=torch.channels_last)
+        stages = timm_stages(name, size, options.pretrained).to(memory_format=torch.channels_last)
         described = stages.feature_info.get_dicts(["module", "num_chs", "reduction"])
         if options.dropout_at is None and len({stage["reduction"] for stage in described}) == 1:
             # A plain transformer reshapes by its input's batch, which the masks would multiply.
@@ -126,7 +166,7 @@ class ImageTask(Task):
             tuple(step * max(math.ceil(SMALLEST_SIDE / step), round(side / step)) for side in sides)
             for step in SIZE_STEPS[boxed:]
         ]
-        height, width = next((size for size in rounded if _takes(backbone, size)), rounded[0])
+        height, width = next((size for size in rounded if takes_size(backbone, size)), rounded[0])
         shapes = sizes[:, 0] / sizes[:, 1]
         self.input = ImageInput(
             height=height,
@@ -138,53 +178,17 @@ class ImageTask(Task):
             backbone=Path(backbone.rpartition(":")[2]).name,
         )
 
-    def _survey(self, row: int) -> tuple[tuple[int, int], int]:
+    def _survey(self, row: int) -> tuple[tuple[int, int], int, np.ndarray]:
         try:
             with readable():
                 content = self.paths[row].read_bytes()
             photo = Photo(content)
             size = photo.upright_size()
-            photo.whole(8, 8)
+            thumbnail = photo.whole(THUMBNAIL_SIDE, THUMBNAIL_SIDE)
         except DemurError as error:
             name = "" if str(self.paths[row]) in str(error) else f"{self.paths[row]}: "
-            raise DemurError(f"{self.places[row]}: {name}{error}") from None
-        return size, row_hash(content)
-
-
-def _takes(backbone: str, size: tuple[int, ...]) -> bool:
-    if backbone == DEFAULT_BACKBONE:
-        return True
-    with torch.random.fork_rng([]), torch.no_grad():
-        stages = _pretrained(backbone, size, False).eval()
-        try:
-            stages(torch.zeros(1, 3, *size))
-        except (RuntimeError, AssertionError):
-            return False
-    # A transformer silently drops the pixels that do not fill a patch.
-    return not any(side % stages.feature_info.reduction(0) for side in size)
-
-
-def _pretrained(name: str, size: tuple[int, ...], pretrained: bool) -> Any:
-    require_extra("vision")
-    import timm
-
-    if Path(name).is_dir():
-        name = f"local-dir:{name}"
-    elif ":" not in name and not timm.is_model(name):
-        raise DemurError(f"--backbone: timm has no model {quoted(name)}; see timm.list_models()")
-    try:
-        # A transformer is built for one size. A folder's settings show only once it is built.
-        if ":" in name:
-            fixed = cast(Any, timm.create_model(name)).pretrained_cfg.get("fixed_input_size")
-        else:
-            fixed = timm.get_pretrained_cfg_value(name, "fixed_input_size")
-        sized: dict[str, Any] = {"img_size": size} if fixed else {}
-        return timm.create_model(name, pretrained=pretrained, features_only=True, **sized)
-    except Exception as error:
-        raise DemurError(
-            f"--backbone: cannot load {quoted(name)} ({one_line(error, 200)}); "
-            "without a network, name a folder that holds the model, or use --no-pretrained"
-        ) from error
+            raise DemurError(f"{name}{error}") from None
+        return size, row_hash(content), thumbnail
 
 
 class ListedImages(ImageTask):
@@ -233,6 +237,7 @@ class ImageRegressionTask(ListedImages):
         values = [table.read(targets)[0] for table in tables]
         keeps = list(map(LoadedTable.labelled_rows, tables, values))
         super().__init__(tables, keeps, using)
+        self.refuse_faults()
         self._columns, self._values = targets, np.concatenate(values)[np.concatenate(keeps)]
         self.target_names = [target.name for target in targets]
         self.labels_hash = row_hash(self._values.tobytes())
@@ -267,8 +272,9 @@ class DepthTask(ListedImages):
         markers = using.targets[0].missing if isinstance(using, Manifest) else ()
         markers += tables[0].options.markers
         self._column = NumberColumn(name=maps.strip(), missing=markers)
-        found = in_parallel(self._kind, range(len(self)))
-        kinds = {found[row]: self._maps[row] for row in np.flatnonzero(~self.fit_only)}
+        found = self.tried(self._kind, range(len(self)))
+        self.refuse_faults()
+        kinds = {found[row]: self._maps[row] for row in np.flatnonzero(~self.fit_only).tolist()}
         self.labels_hash = row_hash(repr([path.stat().st_mtime_ns for path in self._maps]).encode())
         if len(kinds) > 1:
             raise DemurError(
@@ -307,14 +313,14 @@ class DepthTask(ListedImages):
         same_view = 1 / SHAPE_TOLERANCE < width / height * down / across < SHAPE_TOLERANCE
         if not (same_view or stored.shape == self.layout.shape):
             raise DemurError(
-                f"{self.places[row]}: the map is {width} x {height} and the image "
+                f"the map is {width} x {height} and the image "
                 f"{across} x {down}; they must show the same view"
             )
         return "floating-point" if stored.dtype.kind == "f" else "whole-number"
 
     def _stored(self, row: int) -> np.ndarray:
         path = self._maps[row]
-        with errors_at(f"{self.places[row]}, {quoted(path.name)}"), readable():
+        with errors_at(quoted(path.name)), readable():
             return read_map(path.read_bytes())
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from demur.arrays import Floats, Indices
-from demur.errors import DemurError, errors_at, listed, quoted, suggestion
+from demur.errors import DemurError, listed, quoted, suggestion
 from demur.inputs.image import ImageInput
 from demur.io.coco import People
 from demur.io.images import Photo
@@ -35,13 +35,21 @@ class KeypointTask(ImageTask):
     def __init__(self, people: People, using: FitOptions | Manifest, say: Say) -> None:
         """`using` is the options for a new model, or the manifest of an existing one."""
         people = people.labelled(say)
+        people.check_units()
         super().__init__(people.label, people.paths, people.boxes, people.places)
+        any_input = ImageInput(height=1, width=1, boxed=True)
+
+        def check(row: int) -> None:
+            people.check(row, size := self.sizes[row].tolist())
+            any_input.window(size, self.boxes[row])
+
+        self.tried(check, range(len(self.paths)))
+        self.refuse_faults(people.faults)
         self.people, self.numbers, self.joints = people, np.array(people.numbers), people.joints
         if people.joints_3d is not None:
             depths = np.stack(list(map(_depths_in_pixels, people.joints, people.joints_3d)))
             self.joints = np.concatenate([people.joints, depths[..., None]], axis=-1)
         self.fit_only = people.from_review
-        people.check_sizes(self.sizes)
         self.labels_hash = row_hash(self.joints.tobytes(), repr(people.boxes).encode())
         if isinstance(using, Manifest):
             self.input, self.layout = using.input, using.layout  # type: ignore[assignment]
@@ -50,14 +58,13 @@ class KeypointTask(ImageTask):
             self.joints = joints[..., : len(using.targets)]
         else:
             self.layout = Joints(names=people.names, skeleton=people.skeleton, in_pixels=True)
-            self.input = ImageInput(height=1, width=1, boxed=True)
-            self.choose_input(using, True, 2 * self._windows()[:, 2:])
+            windows = np.array(list(map(any_input.window, self.sizes.tolist(), self.boxes)))
+            self.choose_input(using, True, 2 * windows[:, 2:])
             unlabelled = np.isnan(self.joints[..., 0]).all(axis=0)
             if never := np.array(people.names)[unlabelled].tolist():
                 raise DemurError(f"{self.label}: {listed(never)} is never labelled; remove it")
-        self._windows()
         self.target_names = list(AXES[: self.joints.shape[-1]])
-        self._mirror = mirror_order(self.layout.names)
+        self._mirror = people.mirror or mirror_order(self.layout.names)
 
     def truth(self, rows: Indices) -> Floats:
         return self.joints[rows]
@@ -94,13 +101,6 @@ class KeypointTask(ImageTask):
             hint = suggestion(name, self.people.records[0])
             raise DemurError(f"{option}: no image or annotation has {quoted(name)}; {hint}")
         return groups_of(name, keys)
-
-    def _windows(self) -> Floats:
-        windows = []
-        for size, box, place in zip(self.sizes.tolist(), self.boxes, self.places, strict=True):
-            with errors_at(place):
-                windows.append(self.input.window(size, box))
-        return np.array(windows)
 
 
 def _depths_in_pixels(joints_2d: Floats, joints_3d: Floats) -> Floats:

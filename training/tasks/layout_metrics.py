@@ -65,7 +65,19 @@ def headlines(layout: Layout, compared: pl.DataFrame) -> dict[str, float | None]
 @headlines.register
 def _joint_headlines(layout: Joints, compared: pl.DataFrame) -> dict[str, float | None]:
     errors, right = _distances(compared, layout)
-    return {"pck": metrics.mean(right), "mpjpe": metrics.mean(errors)}
+    found = {"pck": metrics.mean(right), "mpjpe": metrics.mean(errors)}
+    if not layout.in_pixels:
+        return found
+    lines = compared.with_columns(off=metrics.off_constant(compared, "mean"))
+    truth = _by_joint(lines, "truth", layout)[..., :2]
+    extent = np.fmax.reduce(truth, axis=1) - np.fmin.reduce(truth, axis=1)
+    flat = np.linalg.norm(_by_joint(lines, "prediction", layout)[..., :2] - truth, axis=-1)
+    return found | {
+        "nme": metrics.mean(flat / np.linalg.norm(extent, axis=-1, keepdims=True)),
+        "mpjpe_of_mean_pose": metrics.mean(
+            np.linalg.norm(_by_joint(lines, "off", layout), axis=-1)
+        ),
+    }
 
 
 def part_levels(lines: pl.DataFrame, part: str) -> tuple[pl.Series, pl.Series]:
@@ -129,8 +141,9 @@ def _distances(compared: pl.DataFrame, layout: Joints) -> tuple[Floats, Floats]:
 def _spearmans(compared: pl.DataFrame, layout: Joints) -> list[dict[str, float | None]]:
     """Of each uncertainty with each joint's error, averaged over the axes, as in Table S6."""
     truth, prediction = (_by_joint(compared, name, layout) for name in ("truth", "prediction"))
-    errors = np.abs(prediction - truth)
-    spreads = {n: _by_joint(compared, n, layout) for n in metrics.SPREADS if n in compared.columns}
+    box = _by_joint(compared, "box", layout) if layout.in_pixels else 1
+    errors, names = np.abs(prediction - truth) / box, set(metrics.SPREADS) & set(compared.columns)
+    spreads = {n: _by_joint(compared, n, layout) / box for n in metrics.SPREADS if n in names}
 
     def of(spread: Floats, error: Floats) -> float | None:
         known = ~np.isnan(error)

@@ -11,7 +11,7 @@ import click
 
 from demur.cli.subcommands import commands
 from demur.collector import few_full_collections
-from demur.errors import DemurError
+from demur.errors import DemurError, Faults
 
 
 @few_full_collections()
@@ -35,6 +35,8 @@ def main() -> None:
         _fail("interrupted", 130)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except Faults as error:
+        sys.exit(f"demur: {error}")
     except (DemurError, MemoryError) as error:
         _fail(str(error) or "out of memory")
 

@@ -1,10 +1,11 @@
 """Reads a COCO keypoints file: one row for each annotated person."""
 
 import collections
+import contextlib
 import json
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,20 +13,23 @@ import msgspec
 import numpy as np
 
 from demur.arrays import Flags, Floats, Indices
-from demur.errors import DemurError, errors_at, listed, quoted
+from demur.errors import DemurError, listed, quoted, refuse
 from demur.inputs.image import BOX_MARGIN, SMALLEST_BOX, Box
 from demur.io.files import listed_path
 
 SOURCE = "demur_source"
+"""A column or key. Where it is "review", the label is from a deferred case: a biased sample."""
 EXPORTED = tuple(
     f"demur_{name}"
     for name in ("key", "created_at", "decided_at", "version", "reviewer", "prediction")
 )
 """What else an export says of each case. None of it is an input."""
-"""A column or key. Where it is "review", the label is from a deferred case: a biased sample."""
 Id = int | str
+_NO = None, 0, "", "0", "false", "False"
 _LISTS = "records", "numbers", "places", "paths", "boxes"
 KEYS_3D = "keypoints_3d", "joints_3d", "keypoints3d"
+# A joint may be guessed beyond the edge, by up to this share of the image's longer side.
+FURTHEST_OUTSIDE = 0.5
 
 
 class _Category(msgspec.Struct):
@@ -56,9 +60,21 @@ class People:
     """[people, joints, 2], with NaN where a joint is not labelled."""
     joints_3d: Floats | None
     """The same in 3D."""
+    mirror: list[int] | None = None
+    """Each joint's counterpart in a mirrored image, if the file says."""
+    faults: list[str] = field(default_factory=list)
+    """Of the labels that could not be read, and are left out."""
+
+    def with_boxes(self) -> Self:
+        """One of several people in an image needs a box to be told from the others."""
+        people_in = collections.Counter(self.paths)
+        for row, path in enumerate(self.paths):
+            if self.boxes[row] is None and people_in[path] > 1:
+                self.boxes[row] = _box_around(self.joints[row], row)
+        return self
 
     def labelled(self, say: Callable[[str], None]) -> Self:
-        crowds = np.array([bool(record.get("iscrowd")) for record in self.records], bool)
+        crowds = np.array([record.get("iscrowd") not in _NO for record in self.records], bool)
         specks = np.array(
             [b is not None and (min(b[2:]) <= 0 or max(b[2:]) < SMALLEST_BOX) for b in self.boxes]
         )
@@ -93,19 +109,43 @@ class People:
         lists: Any = {name: [x for part in every for x in getattr(part, name)] for name in _LISTS}
         joints_3d = None if self.joints_3d is None else np.concatenate([p.joints_3d for p in every])
         joints = np.concatenate([part.joints for part in every])
-        return replace(self, joints=joints, joints_3d=joints_3d, **lists)
+        faults = [fault for part in every for fault in part.faults]
+        return replace(self, joints=joints, joints_3d=joints_3d, faults=faults, **lists)
 
-    def check_sizes(self, sizes: np.ndarray) -> None:
+    def check(self, row: int, size: list[int]) -> None:
         """Labels made on a turned or resized copy of an image would all be in the wrong place."""
-        for row, (record, size) in enumerate(zip(self.records, sizes.tolist(), strict=True)):
-            stated = [record.get("width"), record.get("height")]
-            if all(isinstance(side, int | float) and side for side in stated) and stated != size:
-                raise DemurError(
-                    f"{self.places[row]}: it is labelled on {stated[0]} x {stated[1]} pixels, and "
-                    f"{self.paths[row]} has {size[0]} x {size[1]} when upright"
-                )
-        if np.nanmax(self.joints) <= 1 < sizes.min():
+        stated, upright = [], f"{self.paths[row]} has {size[0]} x {size[1]} when upright"
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            stated = [float(self.records[row][side]) for side in ("width", "height")]
+        if stated and all(stated) and stated != size:
+            raise DemurError(
+                f"it is labelled on {stated[0]:g} x {stated[1]:g} pixels, and {upright}"
+            )
+        beyond = np.maximum(-self.joints[row], self.joints[row] - size).max(axis=1)
+        for at in np.flatnonzero(beyond > FURTHEST_OUTSIDE * max(size))[:1]:
+            x, y = self.joints[row, at]
+            raise DemurError(
+                f"{quoted(self.names[at])} is at {x:g}, {y:g}, far outside the image: {upright}"
+            )
+
+    def check_units(self) -> None:
+        """Faults of the whole file, which no one label shows."""
+        if np.nanmax(self.joints) <= 1:
             raise DemurError(f"{self.label}: its keypoints must be in pixels, not from 0 to 1")
+        boxes = np.array([box or [np.nan] * 4 for box in self.boxes])
+        start, rest = boxes[:, :2], boxes[:, 2:]
+        low, high = np.fmin.reduce(self.joints, axis=1), np.fmax.reduce(self.joints, axis=1)
+        # Near the image's corner, both readings are one box.
+        telling = (start > 0.15 * rest).any(axis=1)
+        off_as_corners, off_as_sides = (
+            np.abs(low + high - start - end).sum(axis=1) for end in (rest, start + rest)
+        )
+        corners = (high <= 1.05 * rest).all(axis=1) & (off_as_corners < off_as_sides / 2)
+        if telling.sum() >= 5 and corners[telling].mean() > 0.8:
+            raise DemurError(
+                f"{self.label}: its boxes fit their joints as two corners, [x1, y1, x2, y2]; "
+                "write them as [x, y, width, height]"
+            )
 
 
 def is_coco(data: object) -> bool:
@@ -119,11 +159,16 @@ def is_coco(data: object) -> bool:
     return b'"images"' in content and (b'"file_name"' in content or b'"annotations"' in content)
 
 
-def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> People:
-    """`file_name` is relative to `images`, or else to the file's own folder."""
+def read_people(
+    path: Any, images: str | os.PathLike[str] | None = None, strict: bool = True
+) -> People:
+    """`file_name` is relative to `images`, or else to the file's own folder.
+
+    Unless `strict`, an annotation that cannot be read is only noted in `faults`.
+    """
     label = os.fspath(path)
     try:
-        file = msgspec.convert(json.loads(Path(path).read_bytes()), _File)
+        file = msgspec.convert(json.loads(Path(path).read_bytes()), _File, strict=False)
     except (ValueError, RecursionError) as error:
         raise DemurError(f"{label} is not a whole COCO keypoints file: {error}") from None
     posed = [category for category in file.categories if category.keypoints]
@@ -137,24 +182,42 @@ def read_people(path: Any, images: str | os.PathLike[str] | None = None) -> Peop
     if len(by_id) < len(file.images):
         raise DemurError(f"{label}: two images have the same id")
 
-    folder, rows = Path(path).parent if images is None else Path(images), []
+    folder, rows, faults = Path(path).parent if images is None else Path(images), [], []
     for number, annotation in enumerate(file.annotations, 1):
         if str(annotation.get("category_id", posed[0].id)) in kinds:
-            with errors_at(_place(label, number, annotation)):
-                rows.append((number, *_person(annotation, by_id, folder, len(names))))
+            try:
+                rows.append((number, *_person(annotation, by_id, len(names))))
+            except DemurError as error:
+                faults.append(f"{_place(label, number, annotation)}: {error}")
+    refuse(label, faults * (strict or not rows))
     if not rows:
         raise DemurError(f"{label} has no annotation with keypoints")
-    numbers, records, paths, boxes, joints, joints_3d = map(list, zip(*rows, strict=True))
-    people_in = collections.Counter(paths)
-    for row, path in enumerate(paths):
-        if boxes[row] is None and people_in[path] > 1:
-            boxes[row] = _box_around(joints[row], row)
+    numbers, records, boxes, joints, joints_3d = map(list, zip(*rows, strict=True))
+    paths = _located([record["file_name"] for record in records], folder, images is not None)
     known_3d = None if np.isnan(joints_3d).all() else np.array(joints_3d)
     limbs = _limbs(posed[0].skeleton, len(names))
     places = [_place(label, *pair) for pair in zip(numbers, records, strict=True)]
+    lists = records, numbers, places, paths, boxes
     return People(
-        label, names, limbs, records, numbers, places, paths, boxes, np.array(joints), known_3d
-    )
+        label, names, limbs, *lists, np.array(joints), known_3d, None, faults
+    ).with_boxes()
+
+
+def _located(names: list[str], folder: Path, is_given: bool) -> list[Path]:
+    """A labelling tool writes its own machine's paths. In a given folder, their ends are used."""
+    if not is_given:
+        return [listed_path(folder, name) for name in names]
+    split = [listed_path(Path("/"), name).parts[1:] for name in names]
+    # The same number of folders goes from every path, so two of one name are not mixed up.
+    depths = range(max(map(len, split)))
+    found = [sum(folder.joinpath(*parts[d:]).is_file() for parts in split[:200]) for d in depths]
+    depth = int(np.argmax(found))
+    paths = [folder.joinpath(*parts[depth:]) for parts in split]
+    if len(set(paths)) < len(set(split)):
+        raise DemurError(
+            f"images of different folders have one name; give their parent, not {folder}"
+        )
+    return paths
 
 
 def as_coco(
@@ -185,23 +248,23 @@ def as_coco(
 
 
 def _person(
-    annotation: dict[str, Any], images: dict[str, dict[str, Any]], folder: Path, count: int
-) -> tuple[dict[str, Any], Path, Box | None, Floats, Floats]:
+    annotation: dict[str, Any], images: dict[str, dict[str, Any]], count: int
+) -> tuple[dict[str, Any], Box | None, Floats, Floats]:
     image = images.get(str(image_id := annotation.get("image_id")), {})
-    if not isinstance(name := image.get("file_name"), str):
+    if not isinstance(image.get("file_name"), str):
         raise DemurError(f"no image with a file_name has the id {quoted(image_id)}")
     joints = _points(annotation.get("keypoints"), count, 2, "keypoints")
     key = next((key for key in KEYS_3D if annotation.get(key)), KEYS_3D[0])
     box = _box(annotation["bbox"]) if annotation.get("bbox") else None
     joints_3d = _points(annotation.get(key), count, 3, key)
     joints_3d[np.isnan(joints[:, 0]) & ~joints_3d.any(axis=1)] = np.nan
-    return image | annotation, listed_path(folder, name), box, joints, joints_3d
+    return image | annotation | {"file_name": image["file_name"]}, box, joints, joints_3d
 
 
 def _box(given: Any) -> Box:
     """COCO itself has empty boxes. They are skipped, or answered as invalid."""
     try:
-        return msgspec.convert(given, Box)  # type: ignore[no-any-return]
+        return msgspec.convert(given, Box, strict=False)  # type: ignore[no-any-return]
     except ValueError:
         raise DemurError(f"the bbox {quoted(given)} is not [x, y, width, height]") from None
 

@@ -89,6 +89,12 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
+def natural_order(path: Path) -> list[str | int]:
+    """A key that sorts frame_2 before frame_10."""
+    parts = re.split(r"([0-9]+)", str(path))
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+
 def listed_path(folder: Path, name: str) -> Path:
     """A file that a table or an annotation names. Lists made on Windows have backslashes."""
     return folder / name.strip().replace("\\", "/")

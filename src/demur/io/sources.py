@@ -11,6 +11,7 @@ import polars as pl
 
 from demur.errors import DemurError
 from demur.io.coco import is_coco, read_people
+from demur.io.files import natural_order
 from demur.io.images import SUFFIXES
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.source import open_table
@@ -51,7 +52,7 @@ def list_images(data: Any, options: ReadOptions) -> Listing | None:
     path = Path(data) if isinstance(data, str | os.PathLike) else None
     if path is None or not (path.is_dir() or path.suffix.lower() in SUFFIXES):
         return None
-    found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+    found = sorted(path.rglob("[!.]*"), key=natural_order) if path.is_dir() else [path]
     if not (paths := [file for file in found if file.suffix.lower() in SUFFIXES]):
         raise DemurError(f"there is no JPEG, PNG or WebP file in {path}")
     return Listing(os.fspath(data), {"image": list(map(str, paths))}, paths)

@@ -1,5 +1,6 @@
 """A model, its policy and its scores in plain words."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from demur.manifest import Leakage, Manifest
@@ -8,6 +9,8 @@ from demur.text.numbers import number
 
 # An error this close to a constant's is no gain worth having.
 NO_BETTER = 0.97
+# A box alone says much about a pose, so a model has to be this many times as close.
+BARELY_BETTER = 1.5
 NO_BETTER_WORDS = "This model does not beat a constant: the inputs tell it little or nothing."
 MOSTLY_ONE_VALUE = (
     "Most true values are the same, so `prediction`, the median, seldom leaves that value. "
@@ -132,7 +135,13 @@ def caution(scores: Mapping[str, float | None]) -> str | None:
 
 
 def joints_line(scores: Mapping[str, float | None]) -> str:
-    return f"PCK@0.2 {percent(scores['pck'])}, MPJPE {number(scores['mpjpe'])}"
+    line = f"PCK@0.2 {percent(scores['pck'])}, MPJPE {number(scores['mpjpe'])}"
+    if (usual := scores.get("mpjpe_of_mean_pose")) is None:
+        return line
+    line += f" (the mean pose in the box: {number(usual)}), NME {percent(scores['nme'])}"
+    gain = usual / (scores["mpjpe"] or math.ulp(1))
+    verdict = "barely beats" if gain > 1 else "does not beat"
+    return line + f". This model {verdict} the mean pose" * (gain < BARELY_BETTER)
 
 
 def held_out_lines(manifest: Manifest) -> list[str]:

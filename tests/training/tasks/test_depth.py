@@ -102,6 +102,7 @@ def test_numbers_are_read_from_whole_images(pictures):
 
 def test_a_transformer_gets_a_size_that_it_takes(pictures):
     options = TINY | {"backbone": "test_vit", "image_size": 72, "epochs": 1}
+    options |= {"method": "map", "samples": 2}
     assert demur.train(pictures / "new-rooms.csv", **options).manifest.input.shape == (64, 64, 3)
     with pytest.raises(demur.DemurError, match="dropout_at='head'"):
-        demur.train(pictures / "new-rooms.csv", method="map", **options)
+        demur.train(pictures / "new-rooms.csv", dropout_at="stages", **options)

@@ -4,10 +4,12 @@ import numpy as np
 import polars as pl
 import pytest
 from PIL import Image, ImageDraw
+from scipy.stats import spearmanr
 
 import demur
 from demur.io.coco import read_people
 from demur.methods import METHODS
+from demur.text.summary import joints_line
 from demur.training.data import augment
 from demur.training.data.skeletons import mirror_order
 from demur.training.options import FitOptions
@@ -50,6 +52,18 @@ def test_the_figures_are_those_of_the_served_answers(pose, pictures):
     assert found["mpjpe"] == pytest.approx(np.nanmean(errors))
     assert found["pck"] == pytest.approx((errors <= 0.2 * torso)[~np.isnan(errors + torso)].mean())
     assert found["deferred"] == result.defer.mean()
+
+    boxes = np.array(people.boxes)[:, None]
+    centres, sides = boxes[..., :2] + boxes[..., 2:] / 2, boxes[..., 2:].max(-1, keepdims=True)
+    in_box = (people.joints - centres) / sides
+    off = (in_box - np.nanmean(in_box, axis=0)) * sides
+    assert found["mpjpe_of_mean_pose"] == pytest.approx(np.nanmean(np.linalg.norm(off, axis=-1)))
+    assert found["rmse_of_constant"]["x"] == pytest.approx(np.nanmean(off[..., 0] ** 2) ** 0.5)
+    pair = (result.epistemic / sides, np.abs(result.prediction - people.joints) / sides)
+    ranked = spearmanr(*(values[..., 0].ravel() for values in pair), nan_policy="omit")[0]
+    assert found["spearman_epistemic"]["x"] == pytest.approx(ranked, abs=1e-3)
+    assert "beat" not in joints_line(found)
+    assert "barely beats" in joints_line(found | {"mpjpe": found["mpjpe_of_mean_pose"] / 1.4})
 
 
 def test_a_box_picks_the_person_and_answers_scale_with_the_image(pose):
