@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import multiprocessing
+import os
 import shutil
 import sys
 import threading
@@ -24,6 +25,8 @@ from tests.helpers import ROOT, assert_same_answers, call, metric
 from tests.runtime.hollow import HollowGpu
 
 TABLE, POSE = ROOT / "tests/stored/format-2/spending.onnx", ROOT / "tests/stored/format-1/pose.onnx"
+# test_cuda.py adds models that today's exporter wrote.
+EXPORTED = os.environ.get("EXPORTED_MODELS", "").splitlines()
 SERVE = "from tests.runtime.hollow import HollowGpu as G; from demur.cli import main; G(); main()"
 
 
@@ -66,12 +69,13 @@ def held_bytes(gpu):
     return gpu_thread.call(gpu.counts)["bytes"]
 
 
-@pytest.mark.parametrize("path", [TABLE, POSE], ids=["table", "pose"])
+@pytest.mark.parametrize("path", [TABLE, POSE, *EXPORTED], ids=os.path.basename)
 def test_any_batch_is_one_upload_one_replay_and_one_download(gpu, path):
     moved = demur.load(path, "cuda").graph.runner
-    assert moved.placement() == "cuda" and len(moved.gpu.sizes) == 8
+    assert moved.placement() == "cuda" and len(moved.gpu.sizes) <= 8
     cpu = devices.cpu_session(moved.content)
     for rows in (1, 2, 3, 5, 9, 17, 33, 65, 100, 127, 128, 1):
+        rows = min(rows, moved.gpu.sizes[-1])
         inputs, before = moved.probe(rows + 1), gpu.counts()
         inputs = {name: values[1:] for name, values in inputs.items()}
         outputs = moved.run(inputs, moved.served)

@@ -16,12 +16,14 @@ from tests.runtime.hollow_libraries import PROVIDER
 
 
 @pytest.mark.skipif(not (PROVIDER.exists() or os.environ.get("CI")), reason="needs onnxruntime-gpu")
-def test_serving_on_a_hollow_gpu():
+def test_serving_on_a_hollow_gpu(folder, pictures):
     program("gcc"), program("nm")
     if devices.version() < devices.OLDEST_FOR_CUDA:
         pytest.skip("this ONNX Runtime is too old for CUDA")
     command = [sys.executable, "-m", "pytest", "--noconftest", "tests/runtime/on_hollow_gpu.py"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=280)
+    models = folder / "braking.onnx", folder / "sampled.onnx", *pictures.glob("*.onnx")
+    env = os.environ | {"EXPORTED_MODELS": "\n".join(map(str, models))}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
