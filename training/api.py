@@ -21,7 +21,7 @@ from demur.text.progress import notice, progress_bar
 from demur.training.calibration.calibrate import calibrate_and_save
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
-from demur.training.data.pairs import as_table, is_pair
+from demur.training.data.pairs import as_table, is_pair, needs_a_table
 from demur.training.data.partition import for_training, split_lines
 from demur.training.export import export
 from demur.training.fit import devices, distributed
@@ -67,7 +67,7 @@ def train(options: TrainOptions) -> Model:
     inputs into features.
     """
     trunk = None if options.trunk is None else UserModule(options.trunk, False)
-    if trunk is None and not is_dataset(options.data):
+    if trunk is None and (needs_a_table(options.data) or not is_dataset(options.data)):
         options = _as_one_table(options)
     return _train(options.data, options.out, trunk, options)
 

@@ -103,9 +103,10 @@ def takes(kind: Callable[P, Kind]) -> Callable[[Callable[[Kind], Result]], Calla
     def decorate(function: Callable[[Kind], Result]) -> Callable[P, Result]:
         @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__"))
         def call(*args: P.args, **kwargs: P.kwargs) -> Result:
+            apart = [kwargs.pop(name) for name in ("X", "y") if name in kwargs and "data" in known]
             if unknown := [name for name in kwargs if name not in known]:
                 raise DemurError(f"no option {quoted(unknown[0])}; {suggestion(unknown[0], known)}")
-            given = _paired(args, positional)
+            given = _paired((*args, *apart), positional)
             spell = functools.partial(_with_keywords, known, [*args, *kwargs.values()])
             token = spelling.set(spell)
             try:

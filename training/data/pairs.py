@@ -21,6 +21,14 @@ def is_pair(data: object) -> bool:
     return not isinstance(data[0], str | os.PathLike) and not isinstance(data[1], dict)
 
 
+def needs_a_table(data: object) -> bool:
+    """Of two NumPy arrays. As a tensor, the inputs could hold no text and no missing value."""
+    X = data[0] if isinstance(data, tuple) and data else None
+    if not isinstance(X, np.ndarray) or X.ndim != 2:
+        return False
+    return X.dtype.kind not in "fiub" or bool(np.isnan(X).any())
+
+
 def input_names(count: int) -> list[str]:
     """As scikit-learn names an array's columns."""
     return [f"x{at}" for at in range(count)]

@@ -36,6 +36,8 @@ class Dependence:
     """Rows that add nothing to an earlier one."""
     backtest: bool = False
     """The task can be fitted again up to a date, so the model itself fits all the dates."""
+    least_certify: float = 0
+    """Of the rows. A fit that has little to learn can spare more, for steadier coverage."""
     stale: bool = False
     words: str | None = None
     column: str | None = None
@@ -75,7 +77,12 @@ def for_training(
         whole = np.isin(dependence.levels, dependence.levels[partition.hidden])
     else:
         part = splitting.split_for_training(
-            int(free.sum()), level, certifying, groups and groups.of(free), rng
+            int(free.sum()),
+            level,
+            certifying,
+            groups and groups.of(free),
+            rng,
+            dependence.least_certify,
         )
         partition.roles[free], partition.folds[free] = part.roles, part.folds
         units = dependence.units(rows)

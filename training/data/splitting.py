@@ -57,9 +57,14 @@ def rows_for_level(level: float) -> int:
 
 
 def split_for_training(
-    rows: int, level: float, certifying: bool, groups: Groups | None, rng: np.random.Generator
+    rows: int,
+    level: float,
+    certifying: bool,
+    groups: Groups | None,
+    rng: np.random.Generator,
+    least_share: float = 0,
 ) -> Partition:
-    share = 0.2 if certifying else 0.1 + (groups.extra_share if groups else 0)
+    share = max(least_share, 0.2 if certifying else 0.1 + (groups.extra_share if groups else 0))
     certify = min(round(share * rows), MOST_CERTIFY * (1 + certifying))
     fewest_fit = max(FEWEST_FIT, rows_for_level(level) + 1)
     return _split(rows, min(round(0.05 * rows), MOST_TUNE), certify, fewest_fit, level, groups, rng)

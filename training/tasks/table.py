@@ -33,6 +33,7 @@ from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.example_row import ordinary_instance
 
 INPUTS_SHOWN, ENCODING_FOLDS = 12, 10
+CERTIFY_AROUND_GIVEN = 0.3
 MOST_EXPLAINED_CELLS, FEWEST_EXPLAINED = 500_000, 200
 
 
@@ -57,6 +58,10 @@ class TableTask(EncodedTask):
         return Rows(values), self.table.targets[rows]
 
     def dependence(self, asked: SplitOptions, seed: int, training: bool) -> Dependence:
+        found = self._dependence(asked, seed, training)
+        return replace(found, least_certify=CERTIFY_AROUND_GIVEN) if self.table.given else found
+
+    def _dependence(self, asked: SplitOptions, seed: int, training: bool) -> Dependence:
         columns, named = self.table.columns, super().dependence(asked, seed, training)
         for at, column in enumerate(columns):
             is_named = named.groups is not None and column.name == named.groups.name

@@ -15,7 +15,7 @@ from demur.training.tasks.base import Task
 from demur.training.tasks.encoded import EncodedTask
 from demur.training.tasks.table import TableTask
 
-MEMBERS, STEPS_SHARE, MINUTES_SHARE = 4, 0.25, 0.2
+MEMBERS, STEPS_SHARE, MINUTES_SHARE = 4, 0.5, 0.2
 # A large input is averaged down to about this size, and a map is sampled at this many sites.
 MOST_INPUTS, MOST_SITES, MOST_ROWS = 256, 32, 5_000
 
@@ -49,6 +49,11 @@ def own_error(
     minutes = options.minutes and options.minutes * MINUTES_SHARE
     options = FitOptions(seed=options.seed, minutes=minutes, members=MEMBERS, device=options.device)
     fitted, held = np.flatnonzero(partition.roles == FIT), np.flatnonzero(partition.held_out)
+    rng = np.random.default_rng(options.seed)
+    if partition.backtests:
+        # Made to forecast, this fit would lose to any model that has seen those dates.
+        held, more = np.split(rng.permutation(held), [len(held) // 3 + 1])
+        fitted = np.union1d(fitted, more)
     if isinstance(task, TableTask):
         own, truth = TableTask(task.table.without_predictions()), task.table.targets
         if any(len(np.unique(column)) > 1 for column in own.table.values[fitted].T):
@@ -58,7 +63,6 @@ def own_error(
         else:
             errors = np.nanmedian(truth[fitted], axis=0) - truth[held]
     else:
-        rng = np.random.default_rng(options.seed)
         fitted, held = (rng.permutation(rows)[:MOST_ROWS] for rows in (fitted, held))
         rows = np.concatenate([fitted, held])
         pooled, (fitted, held) = (
@@ -68,7 +72,7 @@ def own_error(
         located = _locations(pooled, fitted, held, groups[rows], options, advance)
         slopes = pooled.slopes[held]
         errors = (located - pooled.standard[held]).reshape(slopes.shape) * slopes
-    sizes = np.ma.masked_invalid(np.abs(errors)).reshape(-1, len(task.targets))
+    sizes = np.ma.masked_invalid(np.abs(errors)).reshape(-1, len(task.target_names))
     return list(sizes.mean(axis=0).filled(0).tolist())
 
 
