@@ -22,17 +22,17 @@ def measure(data: Path, table: str, seed: int) -> common.Result:
     test, given, train = frame[:fifth], frame[fifth : 2 * fifth], frame[2 * fifth :]
 
     def pair(rows: pl.DataFrame):
-        inputs = rows.drop(target).with_columns(pl.selectors.date().cast(pl.Int32))
-        return inputs.to_pandas(), rows[target].to_numpy()
+        """MAPIE tries the model on an array of numbers, so categories are one-hot."""
+        flags = [
+            (pl.col(name) == level).alias(f"{name} {level}")
+            for name in frame.select(pl.selectors.string()).columns
+            for level in frame[name].unique().sort()
+        ]
+        inputs = rows.with_columns(flags).drop(target, pl.selectors.string())
+        return inputs.cast(pl.Float64).to_numpy(), rows[target].to_numpy()
 
-    theirs = CatBoostRegressor(
-        one_hot_max_size=16,
-        cat_features=frame.select(pl.selectors.string()).columns,
-        random_seed=seed,
-        thread_count=1,
-        verbose=False,
-        allow_writing_files=False,
-    ).fit(*pair(train))
+    quietly = {"verbose": False, "allow_writing_files": False}
+    theirs = CatBoostRegressor(random_seed=seed, thread_count=1, **quietly).fit(*pair(train))
 
     def with_guess(rows: pl.DataFrame) -> pl.DataFrame:
         return rows.with_columns(guess=theirs.predict(pair(rows)[0]))
@@ -55,7 +55,6 @@ def measure(data: Path, table: str, seed: int) -> common.Result:
         "deferred": figures["deferred"],
         "terms": terms,
         "ratio": figures[f"{terms}_deferred"] / figures[f"{terms}_accepted"],
-        "mae_ratio": figures["mae_deferred"] / figures["mae_accepted"],
         "suspected": model.manifest.leakage.suspected,
     }
 

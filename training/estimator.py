@@ -18,6 +18,7 @@ from demur.model import Model
 from demur.predictions import Predictions
 from demur.training.api import train
 from demur.training.data import pairs, splitting
+from demur.training.data.column_types import find_columns
 from demur.training.options import DEFAULT_LEVEL, TrainOptions
 from demur.training.tasks.uncalibrated import Uncalibrated
 
@@ -70,7 +71,8 @@ class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         options: dict[str, Any] = self._options() | {"target": targets}
         if not is_frame(X):
             # A column of an array is a number, even if it looks like an id or a date.
-            kinds = {*options["categorical"], *options.get("date", ()), *options.get("ignore", ())}
+            named = (options.get(kind) for kind in ("categorical", "date", "ignore"))
+            kinds = {n for names in named for n in find_columns(names, inputs.columns, "options")}
             options.setdefault("numeric", [name for name in inputs.columns if name not in kinds])
         fewest = splitting.fewest_rows(TrainOptions(table, **options).level or DEFAULT_LEVEL)
         self._fitted: Model | Uncalibrated

@@ -108,7 +108,7 @@ def choose(
         for at, choices in enumerate(candidates):
             if _is_piled(choices[0], truth[rows, at]):
                 # A likelihood rewards whichever transform squeezes the pile most.
-                targets[at], lopsided = choices[min(1, len(choices) - 1)], True
+                targets[at], lopsided = choices[min(given is None, len(choices) - 1)], True
             else:
                 targets[at] = _clear_winner(choices, nll[:, owner == at], least_gain)
                 best = every.index(targets[at])

@@ -129,7 +129,9 @@ class OnnxInput(TableInput):
         return self.table.encode(Rows(np.hstack([values.astype(float), predictions]), problems))
 
     def read(self, given: Any) -> Rows:
-        given = collected(given)
+        given = given.detach().cpu().numpy() if hasattr(given, "detach") else collected(given)
+        if isinstance(given, np.ndarray) and given.ndim > 2:
+            given = given.reshape(len(given), -1)
         rows = super().read(given)
         if is_frame(given) or is_columns(given):
             from demur.io.tables.source import as_frame
