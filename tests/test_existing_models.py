@@ -15,6 +15,7 @@ import demur
 from demur.cli import commands
 from demur.simulated import braking
 from demur.training import estimator
+from demur.training.tasks import pilot, unaided
 from tests.helpers import ORDINARY, ROOT, with_reviews
 
 (START, *CASES), (*REGRESSOR, FRAMES) = (
@@ -35,6 +36,8 @@ def served(tmp_path_factory):
     braking(1_200).drop("noise_m").write_csv(place / "demo/braking.csv")
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(place):
         train = functools.partial(lambda real, *a, **k: real(*a, **k | SHORT), demur.train)
+        patch.setattr(unaided, "STEPS_SHARE", 0.02)
+        patch.setattr(pilot, "STEPS", 30)
         patch.setattr(estimator, "train", train)
         for make, ask in CASES.values():
             exec(START + make, variables := {})

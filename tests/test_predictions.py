@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import demur
-from demur.training.data.pairs import as_table
+from demur.training.data.pairs import as_table, needs_a_table
 from tests.helpers import ORDINARY, ROOT, WILD
 
 ROWS = pd.DataFrame([ORDINARY, WILD, ORDINARY | {"speed_kmh": "fast"}], index=["c", "a", "b"])
@@ -69,6 +69,8 @@ def test_inputs_and_targets_may_come_apart(path, fresh):
     X, y = fresh[:200].drop("distance_m", "noise_m").to_pandas(), fresh[:200]["distance_m"]
     whole = demur.evaluate(path, fresh[:200], quiet=True)
     assert demur.evaluate(path, X, y.to_numpy(), quiet=True) == whole
+    assert demur.evaluate(path, X=X, y=y, quiet=True) == whole
+    assert needs_a_table((X.to_numpy(), y)) and not needs_a_table((np.ones((2, 2)), y))
     assert as_table((X, y))[1] == ["distance_m"]
     assert as_table((np.ones((2, 1)), [[1, 2], [3, 4]]))[0].columns == [
         "x0",

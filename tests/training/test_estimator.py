@@ -44,8 +44,8 @@ def test_scikit_learns_check(check, request):
 
 
 def test_a_pipeline_is_cross_validated():
-    rows = plane(500).to_pandas()
-    pipe = make_pipeline(StandardScaler(), demur.Regressor(epochs=25, members=1))
+    rows = plane(300).to_pandas()
+    pipe = make_pipeline(StandardScaler(), demur.Regressor(epochs=20, members=1))
     assert cross_val_score(pipe, rows[["a", "b", "c"]], rows["y"], cv=2).min() > 0.9
 
 

@@ -9,6 +9,7 @@ import torch
 
 import demur
 from demur.text import summary
+from demur.training.tasks import unaided
 
 QUICK = {"epochs": 20, "members": 2, "quiet": True}
 
@@ -76,7 +77,9 @@ def test_rows_that_trained_the_model_get_no_certificate_unless_affirmed(around):
         demur.calibrate(affirmed, rows[100:], quiet=True)
 
 
-def test_a_module_that_memorised_its_rows_is_suspected():
+def test_a_module_that_memorised_its_rows_is_suspected(monkeypatch):
+    monkeypatch.setattr(unaided, "STEPS_SHARE", 0.1)
+
     class Nearest(torch.nn.Module):
         def forward(self, rows):
             weights = (-3_000 * (rows[:, None] - inputs).square().sum(-1)).softmax(1)
@@ -93,7 +96,8 @@ def test_a_module_that_memorised_its_rows_is_suspected():
     assert not demur.calibrate(wrapped, new, quiet=True).manifest.leakage.suspected
 
 
-def test_dated_counts_with_two_targets():
+def test_dated_counts_with_two_targets(monkeypatch):
+    monkeypatch.setattr(unaided, "STEPS_SHARE", 0.05)
     rng, days = np.random.default_rng(0), np.arange(1_800) // 6
     rate = rng.uniform(0.1, 4, len(days))
     columns = {"day": [datetime.date(2024, 1, 1) + datetime.timedelta(int(d)) for d in days]}
@@ -102,6 +106,7 @@ def test_dated_counts_with_two_targets():
     options = {"target": "calls,visits", "prediction": "p,q", "split_by": "day"}
     model = demur.train(rows[:1_200], **options | QUICK | {"epochs": 8})
     assert model.manifest.targets[0].lopsided and model.calibration.split.backtest
+    assert not model.manifest.leakage.suspected
     answers, truth = model.predict(rows[1_200:]), rows[1_200:]["calls", "visits"].to_numpy()
     assert answers.prediction.tolist() == rows[1_200:]["p", "q"].to_numpy().tolist()
     assert answers.prediction.min() < 0 <= answers.lower.min()
