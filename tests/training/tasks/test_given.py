@@ -24,6 +24,13 @@ def prices(rows, seed):
     return pl.DataFrame({"a": a, "b": b, "price": price, "guess": guess})
 
 
+@pytest.fixture(scope="module", autouse=True)
+def short_own_fits():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unaided, "STEPS_SHARE", 0.1)
+        yield
+
+
 @pytest.fixture(scope="module")
 def around():
     return demur.train(prices(2_000, 0), prediction="guess", transform="log", **QUICK)
@@ -77,9 +84,7 @@ def test_rows_that_trained_the_model_get_no_certificate_unless_affirmed(around):
         demur.calibrate(affirmed, rows[100:], quiet=True)
 
 
-def test_a_module_that_memorised_its_rows_is_suspected(monkeypatch):
-    monkeypatch.setattr(unaided, "STEPS_SHARE", 0.1)
-
+def test_a_module_that_memorised_its_rows_is_suspected():
     class Nearest(torch.nn.Module):
         def forward(self, rows):
             weights = (-3_000 * (rows[:, None] - inputs).square().sum(-1)).softmax(1)
@@ -96,13 +101,12 @@ def test_a_module_that_memorised_its_rows_is_suspected(monkeypatch):
     assert not demur.calibrate(wrapped, new, quiet=True).manifest.leakage.suspected
 
 
-def test_dated_counts_with_two_targets(monkeypatch):
-    monkeypatch.setattr(unaided, "STEPS_SHARE", 0.05)
+def test_dated_counts_with_two_targets():
     rng, days = np.random.default_rng(0), np.arange(1_800) // 6
     rate = rng.uniform(0.1, 4, len(days))
     columns = {"day": [datetime.date(2024, 1, 1) + datetime.timedelta(int(d)) for d in days]}
     columns |= {"calls": rng.poisson(rate), "visits": rng.poisson(2 * rate)}
-    rows = pl.DataFrame(columns | {"p": rate - 0.2, "q": 2 * rate})
+    rows = pl.DataFrame(columns | {"rate": rate, "p": rate - 0.2, "q": 2 * rate})
     options = {"target": "calls,visits", "prediction": "p,q", "split_by": "day"}
     model = demur.train(rows[:1_200], **options | QUICK | {"epochs": 8})
     assert model.manifest.targets[0].lopsided and model.calibration.split.backtest

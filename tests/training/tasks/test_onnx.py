@@ -23,6 +23,7 @@ import demur
 from demur.cli import commands
 from demur.runtime.devices import cpu_session
 from demur.training.options import WrapOptions
+from demur.training.tasks import unaided
 from demur.training.tasks.onnx import OnnxTask
 from tests.helpers import call, decide, plane, with_reviews
 
@@ -49,7 +50,9 @@ def wrapped(tmp_path_factory):
     onnx.save(theirs, place / "theirs.onnx")
     planks(400, 1).to_csv(place / "new.csv", index=False)
     line = f"wrap {place}/theirs.onnx {place}/new.csv --out {place}/m.onnx --epochs 5 --members 1"
-    done = CliRunner().invoke(commands, line.split(), catch_exceptions=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unaided, "STEPS_SHARE", 0.15)
+        done = CliRunner().invoke(commands, line.split(), catch_exceptions=False)
     assert "Left out 'note'" in done.stderr and "Warning" not in done.stdout
     (place / "theirs.onnx").unlink()
     session = cpu_session(theirs.SerializeToString())
