@@ -10,10 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from demur.arrays import Codes, Flags, Floats, Indices
-from demur.errors import listed
+from demur.errors import DemurError, listed
+from demur.inputs.image import shown
 from demur.outputs.distribution import Distribution
+from demur.outputs.drawing import captioned
 from demur.outputs.layouts import Layout
 from demur.policy import ACCEPTED, INVALID, REASONS, UNCERTAIN, Limits, exceeded
 from demur.query import Query
@@ -117,6 +120,8 @@ class Predictions:
     """What `quantiles` and `probability_above` answer."""
     index: Any = None
     """Of the pandas frame that was passed."""
+    given: Any = None
+    """What was passed, if the answers can be drawn on it."""
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -144,10 +149,26 @@ class Predictions:
         return self.take(picked) if picked.ndim else self.take(picked[None]).answers()[0]
 
     def indexed_like(self, given: Any) -> Self:
-        """Takes the index of a pandas frame."""
+        """Takes the index of a pandas frame, and any images to draw on."""
+        self.given = given if self.layout.shape else None
         if hasattr(given, "iloc") and len(given) == len(self):
             self.index = given.index
         return self
+
+    def draw(self, row: int = 0) -> Image.Image:
+        """One row's image with its joints and both ellipses, or beside its map and uncertainty."""
+        if self.given is None:
+            raise DemurError("only joints in an image, or an image's map, can be drawn")
+        if (row := range(len(self))[row]) in self.details:
+            raise DemurError(f"instance {row} has no answer to draw: {self.details[row]}")
+        picture, scale = shown(self.given, row if self.positions is None else self.positions[row])
+        answer = {n: values[row] for n in NUMBERS if (values := getattr(self, n)) is not None}
+        verdict = (
+            (f"Deferred: {self.reason[row]}", "#ff6b6b")
+            if self.defer[row]
+            else ("Accepted", "white")
+        )
+        return captioned(self.layout.draw(picture, scale, answer), [verdict])
 
     def to_polars(self) -> "pl.DataFrame":
         """The columns that `demur.score` adds to a table."""

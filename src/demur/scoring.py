@@ -26,6 +26,7 @@ from demur.keywords import takes
 from demur.model import Model, load
 from demur.options import QueryOptions, ScoreOptions
 from demur.outputs.frames import answer_columns, later_columns
+from demur.pictures import wants_pictures, write_pictures
 from demur.policy import REASONS
 from demur.predictions import Predictions
 from demur.query import Query
@@ -44,6 +45,12 @@ class Scored:
     versions: collections.Counter[str] = field(default_factory=collections.Counter)
     """How many rows each version of the model answered. A service may swap it meanwhile."""
 
+    def count(self, result: Predictions) -> None:
+        self.rows += len(result)
+        counts = np.bincount(result.codes, minlength=len(REASONS)).tolist()
+        self.deferred += {r: n for r, n in zip(REASONS, counts, strict=True) if r}
+        self.versions += {result.version: len(result)} if result.version else {}
+
 
 @takes(ScoreOptions)
 def score(options: ScoreOptions) -> Scored | Any:
@@ -53,6 +60,8 @@ def score(options: ScoreOptions) -> Scored | Any:
     Without `out`, the rows come back as a frame: pandas for pandas, and otherwise Polars.
     """
     model, data, out, deferred = options.model, options.data, options.out, options.deferred
+    if wants_pictures(out):
+        return _draw(options)
     paths = [path for path in (out, deferred) if path is not None]
     if out is None and (deferred or options.format):
         raise DemurError("--deferred and --format apply to a file; give --out too")
@@ -99,10 +108,7 @@ def score(options: ScoreOptions) -> Scored | Any:
             )
             for write, part in zip(writers, parts, strict=True):
                 write(part, batch.plain_numbers)
-            summary.rows += len(result)
-            counts = np.bincount(result.codes, minlength=len(REASONS)).tolist()
-            summary.deferred += {r: n for r, n in zip(REASONS, counts, strict=True) if r}
-            summary.versions += {result.version: len(result)} if result.version else {}
+            summary.count(result)
             if result.details and summary.first_problem is None:
                 row = min(result.details)
                 summary.first_problem = f"{table.place(batch, row)}: {result.details[row]}"
@@ -119,6 +125,21 @@ def score(options: ScoreOptions) -> Scored | Any:
         answers = whole.drop(table.names).to_pandas()
         return data.assign(**{name: answers[name].array for name in answers})
     return whole
+
+
+def _draw(options: ScoreOptions) -> Scored:
+    model, summary = options.model, Scored()
+    with contextlib.ExitStack() as stack:
+        if is_url(model):
+            model = stack.enter_context(Client(str(model)))
+        elif not isinstance(model, Model | Client):
+            model = load(model, options.device)
+        for result in write_pictures(model, options):
+            summary.count(result)
+            summary.first_problem = summary.first_problem or next(
+                iter(result.details.values()), None
+            )
+    return summary
 
 
 def _with_numbers(frame: pl.DataFrame, numbers: Collection[str]) -> pl.DataFrame:

@@ -94,6 +94,8 @@ def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure
     outputs, result = model.graph.outputs(read), model.answer(read)
     slope = Units(model.manifest.targets).slope(truth, outputs.windows)
     radius = np.sqrt(stats.chi2.ppf(calibration.level, 2))
+    # Marks shrink and fade with their number, or 68 would merge into one blot.
+    share = min(1, 14 / layout.count)
     served = calibration.ellipse_quantile or radius
     figure, grid = _grid(model.graph.parts, len(rows), 1)
     for line, part in zip(grid, model.graph.parts, strict=True):
@@ -113,9 +115,20 @@ def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure
             places, colour = result.prediction[at, :, :2], PART_COLOURS[part]
             for limb in layout.skeleton:
                 axes.plot(*places[list(limb)].T, color=BLUE, linewidth=1)
-            _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.18)
-            _draw(axes, places, after[at], served, edgecolor=colour, fill=False, ls=":", lw=1.3)
-            axes.scatter(*truth[at, :, :2].T, 18, "red", marker="x", linewidths=1, zorder=3)
+            _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.18 * share)
+            _draw(
+                axes,
+                places,
+                after[at],
+                served,
+                edgecolor=colour,
+                fill=False,
+                ls=":",
+                lw=1.3 * share**0.5,
+            )
+            axes.scatter(
+                *truth[at, :, :2].T, 18 * share, "red", marker="x", linewidths=share**0.5, zorder=3
+            )
     return figure
 
 

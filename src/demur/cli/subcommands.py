@@ -144,7 +144,10 @@ def inspect(model: str, as_json: bool) -> None:
 @click.argument("model", metavar="MODEL.onnx|URL")
 @data
 @click.option(
-    "--out", default="-", metavar="FILE", help="CSV, Parquet or JSON Lines.  [default: -]"
+    "--out",
+    default="-",
+    metavar="FILE",
+    help="CSV, Parquet, JSON Lines, or a picture or a folder to draw in.  [default: -]",
 )
 @options.declared(ScoreOptions)
 def predict(**chosen: Any) -> None:

@@ -143,7 +143,7 @@ class Input(Record):
         return given if isinstance(given, list | tuple) else [given]
 
     def read(self, given: Any) -> Rows:
-        return self.rows(self.instances(_records(given)))
+        return self.rows(self.instances(as_records(given)))
 
     def read_json(self, instances: list[Any]) -> Values:
         rows = self.rows(instances, request=True)
@@ -232,7 +232,7 @@ class Input(Record):
         raise NotImplementedError
 
     def outgoing(self, given: Any) -> Outgoing:
-        return self._send(self.instances(_records(given)), {})
+        return self._send(self.instances(as_records(given)), {})
 
     def _send(self, instances: Sequence[Any], problems: dict[int, Problem]) -> Outgoing:
         """Opens each instance's file only when its turn comes."""
@@ -337,7 +337,7 @@ def collected(rows: Any) -> Any:
     return rows.collect() if type(rows).__name__ == "LazyFrame" else rows
 
 
-def _records(given: Any) -> Any:
+def as_records(given: Any) -> Any:
     if is_frame(given):
         given = collected(given)
         return given.to_dicts() if hasattr(given, "to_dicts") else given.to_dict("records")

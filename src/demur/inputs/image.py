@@ -24,6 +24,7 @@ from demur.inputs.base import (
     Save,
     Tensors,
     array_schema,
+    as_records,
     named_tensors,
     object_schema,
 )
@@ -241,6 +242,16 @@ class ImageInput(Input):
         photo = Photo(file or b"")
         place = {"size": photo.upright_size(), "box": stored.get("box")} if self.boxed else {}
         return {IMAGE: save(photo.format, file or b"")} | place
+
+
+def shown(given: Any, row: int) -> tuple[Image.Image, float]:
+    """One of the images that Python code passed, at a size to draw on, and its scale."""
+    photo = Photo(
+        _parts(ImageInput(height=1, width=1, boxed=True).instances(as_records(given))[row])[0]
+    )
+    size = photo.upright_size()
+    scale = float(np.clip(max(size), PICTURE_SIDE, 2 * PICTURE_SIDE)) / max(size)
+    return Image.fromarray(photo.whole(*(max(1, round(scale * side)) for side in size))), scale
 
 
 def _file_and_box(instance: Any) -> tuple[bytes, Box | None]:

@@ -18,6 +18,7 @@ from demur.io.tables.source import open_table
 from demur.io.tables.table import Batch, Table, in_batches
 
 BYTES_AT_ONCE = 32 << 20
+VIDEOS = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"
 
 
 class Listing(NamedTuple):
@@ -50,6 +51,8 @@ def list_images(data: Any, options: ReadOptions) -> Listing | None:
         instances = [{"image": path, "box": box} for path, box in pairs]
         return Listing(os.fspath(data), columns, instances)
     path = Path(data) if isinstance(data, str | os.PathLike) else None
+    if path is not None and path.suffix.lower() in VIDEOS:
+        raise DemurError(f"{path} is a video; save its frames as images, and give their folder")
     if path is None or not (path.is_dir() or path.suffix.lower() in SUFFIXES):
         return None
     found = sorted(path.rglob("[!.]*"), key=natural_order) if path.is_dir() else [path]

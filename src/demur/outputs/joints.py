@@ -2,11 +2,12 @@
 
 import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from PIL import Image
 from pydantic import Field, PositiveFloat
 
 from demur.arrays import Flags, Floats
@@ -15,6 +16,7 @@ from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import BOX_MARGIN
 from demur.io.files import PathLike, atomic_write
+from demur.outputs.drawing import with_joints
 from demur.outputs.layouts import Causes, Layout, ShownCase
 
 if TYPE_CHECKING:
@@ -78,6 +80,14 @@ class Joints(Layout):
 
     def interface(self) -> object:
         return self.names
+
+    def draw(self, picture: Image.Image, scale: float, answer: Mapping[str, Floats]) -> Image.Image:
+        ellipses = {
+            part: axes_of(answer[part], answer.get(f"{part}_covariance")) * (scale, scale, 1)
+            for part in PARTS
+            if part in answer
+        }
+        return with_joints(picture, answer["prediction"][:, :2] * scale, self.skeleton, ellipses)
 
     def review_view(self, case: ShownCase) -> Json:
         answer, _, (left, top, side, _), radius = case

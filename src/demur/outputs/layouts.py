@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
+from PIL import Image
 from pydantic import Field, PositiveInt
 
 from demur.arrays import Flags, Floats
@@ -141,6 +142,10 @@ class Layout(Record):
     def describe(self) -> Json:
         """Its keys in `inspect --json` and in the service's description of a model."""
         return {"sites": self.model_dump(mode="json") if self.shape else None}
+
+    def draw(self, picture: Image.Image, scale: float, answer: Mapping[str, Floats]) -> Image.Image:
+        """One instance's answer, on its picture at this scale."""
+        raise DemurError("only joints in an image, or a map, can be drawn")
 
     # Reviews
 

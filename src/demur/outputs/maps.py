@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 from pydantic import Field, PositiveInt
 
 from demur.arrays import Floats
@@ -13,6 +13,7 @@ from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import from_base64
 from demur.io.images import at_size, data_uri, read_map
+from demur.outputs.drawing import coloured, with_maps
 from demur.outputs.layouts import Layout, ShownCase
 
 if TYPE_CHECKING:
@@ -39,6 +40,9 @@ class Map(Layout):
     def tolerance_words(self, tolerances: Sequence["Tolerance"], targets: Sequence[str]) -> str:
         return super().tolerance_words(tolerances, targets) + ", on average over the pixels"
 
+    def draw(self, picture: Image.Image, scale: float, answer: Mapping[str, Floats]) -> Image.Image:
+        return with_maps(picture, {TITLES[name]: answer[name] for name in TITLES if name in answer})
+
     def review_view(self, case: ShownCase) -> Json:
         maps = {TITLES[n]: case.answer[n].reshape(self.shape) for n in TITLES if n in case.answer}
         return {"maps": [{"title": title} | _coloured(values) for title, values in maps.items()]}
@@ -64,7 +68,5 @@ class Map(Layout):
 
 
 def _coloured(values: Floats) -> Json:
-    low, high = np.quantile(values, [0.01, 0.99])
-    grey = (255 * np.clip((values - low) / (high - low or 1), 0, 1)).astype(np.uint8)
-    picture = ImageOps.colorize(Image.fromarray(grey), "#2a1458", "#fde725", "#21918c")
+    picture, low, high = coloured(values)
     return {"uri": data_uri(picture), "low": low, "high": high}
