@@ -14,6 +14,7 @@ from demur.errors import DemurError, listed, quoted
 from demur.inputs.columns import CategoryColumn, Column, NumberColumn, match_names
 from demur.inputs.table import TableInput
 from demur.io.tables.cells import fold
+from demur.io.tables.frames import unpadded
 from demur.manifest import Target
 from demur.text.progress import say_some
 from demur.training.data import column_types, numeric_dates
@@ -173,7 +174,7 @@ def _draft(loaded: LoadedTable, more: Sequence[LoadedTable], name: str, kind: st
     if isinstance(draft, CategoryColumn):
         if name in loaded.exact:
             exact = CategoryColumn(name=draft.name, missing=markers, literal=True, exact=True)
-            draft = column_types.with_levels(exact, loaded.batch.frame[name])
+            draft = column_types.with_levels(exact, unpadded(loaded.batch.frame[name]))
         # Corrections may bring a new category.
         others = [table.cells(name) for table in more if fold(name) in map(fold, table.table.names)]
         if others:

@@ -208,8 +208,10 @@ def with_texts(columns: Sequence[Column], rows: Rows, originals: Originals) -> R
 
 
 def of_frame(columns: Sequence[Column], frame: "pl.DataFrame") -> Originals:
+    from demur.io.tables.frames import unpadded
+
     names = match_names([column.name for column in columns], frame.columns)
-    return lambda at, rows: frame[names[at]].gather(rows).to_list()
+    return lambda at, rows: unpadded(frame[names[at]].gather(rows)).to_list()
 
 
 def _fed(column: Column, cells: np.ndarray, dtype: np.dtype, problems: dict[int, Problem]) -> Any:

@@ -73,11 +73,12 @@ def test_named_and_text_inputs_reach_the_model_as_they_were_sent(wrapped):
     (theirs, place), rows = wrapped, planks(300, 2, 4)
     model = pickle.loads(pickle.dumps(demur.load(place / "m.onnx")))
     assert model.columns == ["length (m)", "knots", "wood"]
-    rows.to_csv(place / "rows.csv", index=False)
+    (place / "rows.csv").write_text(rows.to_csv(index=False).replace(",", ", "))
     cells = rows[model.columns]
     for given in (rows, rows.to_dict("records"), cells.to_numpy(), cells.to_numpy().tolist()):
         assert model.predict(given).prediction.tolist() == theirs(rows)
     assert demur.score(model, place / "rows.csv")["prediction"].to_list() == theirs(rows)
+    assert demur.evaluate(model, place / "rows.csv", quiet=True)["rows"] == len(rows)
     assert set(model.predict(rows[rows["wood"] == "elm"]).reason) == {"novel"}
     assert 0.83 < demur.evaluate(model, planks(1_000, 3), quiet=True)["coverage"] < 0.97
     assert demur.evaluate(model, place / "new.csv", quiet=True)["basis"] == "held_out"

@@ -61,6 +61,8 @@ class FrameReader:
         """A batch's rows are all from one file."""
         _, file = self._table.part(max(batch.numbers[:1], default=0))
         series = [_plain(batch.frame.get_column(name)) for name in self.names]
+        exact = (isinstance(column, CategoryColumn) and column.exact for column in self._columns)
+        series = [unpadded(s) if is_exact else s for s, is_exact in zip(series, exact, strict=True)]
         conventions = self._conventions(series, file)
         values = np.empty((len(series), len(batch.frame)))
         problems = {row: Problem(None, why) for row, why in batch.broken.items()}
@@ -142,6 +144,12 @@ def _read_as_lists(lists: list[list[Any]], columns: Sequence[Column]) -> Rows:
         if any(re.search(r"^\D*\d{1,3}[-/., ]+\d", text) for text in texts):
             require_polars(f"reading the text in column {quoted(column.name)}")
     return InstanceReader(columns, nan_is_missing=True).rows(list(zip(*lists, strict=True)))
+
+
+def unpadded(cells: pl.Series) -> pl.Series:
+    """Where the header has a space after each comma, that space is no part of the cells."""
+    is_padded = cells.dtype == pl.String and cells.name.startswith(" ")
+    return cells.str.strip_prefix(" ") if is_padded else cells
 
 
 def _plain(cells: pl.Series) -> pl.Series:
