@@ -42,6 +42,7 @@ def image_input(user: UserModule | None, options: FitOptions, boxed: bool) -> Im
         narrowest=width / height,
         widest=width / height,
         backbone=type(user.module).__name__ if user else "",
+        exact=user is not None and user.trained,
     )
 
 

@@ -75,6 +75,7 @@ class ImageInput(Input):
     narrowest: PositiveFloat = Field(default=1, description="Width over height, in training.")
     widest: PositiveFloat = 1
     backbone: str = ""
+    exact: bool = Field(default=False, description="Resized just as a wrapped model's users do.")
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -110,7 +111,7 @@ class ImageInput(Input):
         """`wider` takes in more of the surroundings at the same scale, for augmentation."""
         window = self.window(photo.upright_size(), box)
         height, width = round(self.height * wider), round(self.width * wider)
-        return photo.pixels(window.widened(wider), height, width), window
+        return photo.pixels(window.widened(wider), height, width, self.exact), window
 
     def window(self, size: tuple[int, int], box: Box | None) -> Window:
         """Unless it stretches the whole image, it has the shape of the model's input."""

@@ -113,8 +113,8 @@ class Photo:
         across, down = self.upright_size()
         return self.pixels(Window(across / 2, down / 2, across / 2, down / 2), height, width)
 
-    def pixels(self, window: Window, height: int, width: int) -> Pixels:
-        """[height, width, 3]. Call it once."""
+    def pixels(self, window: Window, height: int, width: int, exact: bool = False) -> Pixels:
+        """[height, width, 3]. Call it once. If `exact`, a large image is shrunk by no shortcut."""
         size, image, shrunk = self.upright_size(), self._image, 1.0
         across, down = map(_span, window[:2], window[2:], size, (width, height))
         # The window is turned to the stored image, since a turned copy would double the memory.
@@ -127,7 +127,7 @@ class Photo:
         canvas = Image.new("RGB", (width, height), PADDING)
         with readable():
             # JPEG can decode at a half to an eighth of its size. This keeps twice what is needed.
-            if isinstance(self._source, bytes) and needed <= 0.5:
+            if isinstance(self._source, bytes) and needed <= 0.5 and not exact:
                 stored_width = image.width
                 least = math.ceil(image.width * needed), math.ceil(image.height * needed)
                 if drafted := image.draft(None, least):
@@ -136,7 +136,7 @@ class Photo:
                 if min(x.length, y.length) <= 0:
                     return np.asarray(canvas)
                 box = left * shrunk, top * shrunk, right * shrunk, bottom * shrunk
-                part = _resized(image, box, (x.length, y.length))
+                part = _resized(image, box, (x.length, y.length), exact)
         if self._orientation != 1:
             part = part.transpose(TO_UPRIGHT[self._orientation])
         canvas.paste(part, (across.first, down.first))
@@ -228,11 +228,12 @@ def _span(centre: float, half: float, extent: int, count: int) -> _Span:
     return _Span(first, stop - first, *ends)
 
 
-def _resized(image: Image.Image, box: Box, size: Size) -> Image.Image:
+def _resized(image: Image.Image, box: Box, size: Size, exact: bool) -> Image.Image:
     is_plain = image.mode == "RGB" and not image.has_transparency_data
     if not is_plain and image.width * image.height > MOST_CONVERTED:
         image, box = _converted_in_strips(image, box, size)
-    return _as_rgb(image).resize(size, Image.Resampling.BILINEAR, box, reducing_gap=REDUCING_GAP)
+    gap = None if exact else REDUCING_GAP
+    return _as_rgb(image).resize(size, Image.Resampling.BILINEAR, box, reducing_gap=gap)
 
 
 def _converted_in_strips(image: Image.Image, box: Box, size: Size) -> tuple[Image.Image, Box]:

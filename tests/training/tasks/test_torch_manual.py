@@ -18,6 +18,7 @@ from torchvision.transforms import v2
 
 import demur
 from demur.cli import commands
+from demur.training.tasks import unaided
 from tests.figures import instance, write_people, write_rooms
 from tests.helpers import ROOT, assert_same_answers, call, decide, with_reviews
 
@@ -33,24 +34,22 @@ TINY_VIT = "test_vit --no-pretrained --epochs 1 --image-size 32"
 def made(tmp_path_factory):
     """The folder, and what each example left in its variables. Fits are short."""
     place, left = tmp_path_factory.mktemp("manual"), {}
-    (place / "models").mkdir()
     write_people(place, "people", 110, 0)
     rooms = pl.read_csv(write_rooms(place, "rooms", 130, 0))
     columns = {"area": "left", "floor": pl.col("left") % 5, "price": pl.col("distance") / 1_000}
     rooms.select("image", **columns).write_csv(place / "photos.csv")
     Image.open(place / "people/1.png").save(place / "person.jpg")
-    Image.open(place / "rooms/1.png").save(place / "photo.jpg")
+    Image.open(place / "rooms/1.png").resize((640, 480)).save(place / "photo.jpg")
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(place):
+        patch.setattr(unaided, "STEPS_SHARE", 0.01)
+        patch.setattr(demur, "wrap", functools.partial(demur.wrap, epochs=10, quiet=True))
         for name, (make, _) in CASES.items():
             torch.manual_seed(0)
             if make.startswith("demur train"):
-                patch.undo()
                 arguments = shlex.split(make.replace("vit_tiny_patch16_224", TINY_VIT))[1:]
                 CliRunner().invoke(commands, arguments, catch_exceptions=False)
                 continue
-            patch.setattr(demur, "wrap", functools.partial(demur.wrap, epochs=10, quiet=True))
-            patch.setattr(demur, "train", functools.partial(demur.train, epochs=1, quiet=True))
-            exec(IMPORTS + make, variables := {})
+            exec(IMPORTS + make.replace("trunk=trunk", "trunk=trunk, epochs=1"), variables := {})
             left[name] = SimpleNamespace(**variables, model=demur.load(f"models/{name}.onnx"))
     return SimpleNamespace(place=place, **left)
 
