@@ -232,7 +232,7 @@ class ImageInput(Input):
                     window = self.window(size, read_box(stored.get("box"))).widened(SURROUNDINGS)
             halves = window.half_height, window.half_width
             shape = [max(1, round(PICTURE_SIDE * half / max(halves))) for half in halves]
-            return photo.pixels(window, *shape), window
+            return photo.pixels(window, shape[0], shape[1]), window
         return None
 
     def review_windows(self, stored: Json, file: bytes | None) -> Floats | None:
