@@ -8,6 +8,7 @@ import torch
 
 from demur.arrays import Floats
 from demur.errors import DemurError
+from demur.inputs.base import GRAPH_INPUT
 from demur.io.tables.options import ReadOptions
 from demur.outputs.units import Units
 from demur.training.data.labelled import read_for_training
@@ -33,16 +34,14 @@ class Uncalibrated:
             task.prepare(rows, rows, fitting)
             driver = Driver(task, np.full(len(rows), FIT, np.uint8), rows, fitting)
             driver.fit()
-        self._network, self._input, self._units = (
-            driver.network,
-            task.input,
-            Units(task.targets),
-        )
+        # In float32, a row's prediction would depend on its batch in the last digit.
+        self._network = driver.network.double()
+        self._input, self._units = task.input, Units(task.targets)
 
     @torch.no_grad()
     def predict(self, given: Any) -> Floats:
         inputs, _, problems, _ = self._input.encode(self._input.read(given))
         if problems:
             raise DemurError(problems[min(problems)].at(f"instance {min(problems)}"))
-        location = self._network(*map(torch.from_numpy, inputs.values()))["location"]
-        return self._units.restore(location.double().numpy())
+        location = self._network(torch.from_numpy(inputs[GRAPH_INPUT]).double())["location"]
+        return self._units.restore(location.numpy())
