@@ -13,7 +13,8 @@ from demur.training.options import FitOptions
 from demur.training.tasks.base import Architecture, Recipe, Task
 
 FEWEST_STEPS = 300
-FEW_LABELS, MANY_ROWS = 2_000, 30_000
+# Past so few labels, the narrowest network begins to cost accuracy.
+FEW_LABELS, MANY_ROWS = 1_000, 30_000
 
 
 class EncodedTask(Task):
