@@ -23,11 +23,12 @@ from demur.models.bodies import SMALL_INPUT, Signature
 from demur.outputs.joints import Joints
 from demur.outputs.layouts import Numbers
 from demur.training.data.labelled import Labelled
+from demur.training.data.loader import LoadedTable
 from demur.training.options import FitOptions
 from demur.training.tasks import dataset_targets, transforms
 from demur.training.tasks.base import SAMPLE_ROWS, row_hash
 from demur.training.tasks.index_bounds import index_bounds
-from demur.training.tasks.items import Items, Key, is_image
+from demur.training.tasks.items import Items, Key, is_image, table_items
 from demur.training.tasks.module import ModuleTask, UserModule
 from demur.training.tasks.module_images import image_input, pixels_for
 from demur.training.tasks.table import TableTask
@@ -49,19 +50,37 @@ class DatasetTask(ModuleTask):
         names: Sequence[str],
         using: FitOptions | Manifest,
     ) -> None:
-        """`using` is the options for a new model, or the manifest of an existing one."""
-        self.user, is_new = user, isinstance(using, FitOptions)
+        """The first source is the data, and any others hold corrections.
+
+        Where the inputs are already known, a source may be a `LoadedTable`. `using` is the
+        options for a new model, or the manifest of an existing one.
+        """
+        self.user, is_new, data = user, isinstance(using, FitOptions), sources[0]
         if isinstance(using, Manifest):
             names = [target.name for target in using.targets]
-        self._items = Items(sources, names, several=user is not None or not is_new)
-        self.numbers, self.fit_only = np.arange(len(self._items)), self._items.is_correction
+            model_input: Any = using.input
+            self.input, self._parts = (
+                model_input,
+                list(getattr(model_input, "parts", [model_input])),
+            )
+            if isinstance(data, LoadedTable):
+                self.label, keys = data.table.label, [part.name for part in self._parts]
+                data = table_items(
+                    data, self._parts, keys, names, using.layout.answer_shape(len(names))
+                )
+        self._items = Items(data, names, several=user is not None or not is_new)
         shape = self._items.target_shape
         if isinstance(using, Manifest):
             self.layout, self.target_names = using.layout, list(names)
-            self._take_input_of(using)
+            self._match_keys()
         else:
             self.layout, self.target_names = dataset_targets.described(shape, using.layout, names)
             signature = self._choose_input(using)
+        for more in sources[1:]:
+            if isinstance(more, LoadedTable):
+                more = table_items(more, self._parts, self._keys, self.target_names, shape)
+            self._items.add_corrections(more)
+        self.numbers, self.fit_only = np.arange(len(self._items)), self._items.is_correction
         row_bytes = sum(4 * math.prod(part.shape) for part in self._parts) + 128 * math.prod(shape)
         self.rows_at_once = int(np.clip(BYTES_AT_ONCE // row_bytes, 4, 512))
         with _same_draws():
@@ -136,12 +155,9 @@ class DatasetTask(ModuleTask):
         )
         return Signature(tuple(keywords), packed, next(iter(images), None))
 
-    def _take_input_of(self, manifest: Manifest) -> None:
-        model_input: Any = manifest.input
-        self.input, first = model_input, self._items.first
-        self._parts = (
-            list(model_input.parts) if isinstance(model_input, NamedInput) else [model_input]
-        )
+    def _match_keys(self) -> None:
+        """Finds an existing model's inputs in the items."""
+        first = self._items.first
         self._keys = list(first)
         if any(isinstance(key, str) for key in first):
             image = next((key for key, value in first.items() if is_image(value)), IMAGE)

@@ -66,7 +66,11 @@ def open_for_training(
     if is_dataset(data):
         asked.refuse("a dataset", "ignore", "categorical", "numeric", "date")
         names = asked.target.split(",") if isinstance(asked.target, str) else asked.target
-        dataset = DatasetTask([data, *asked.more], module, names, options)
+        added = [
+            more if is_dataset(more) else LoadedTable(more, ReadOptions(), say).as_corrections()
+            for more in asked.more
+        ]
+        dataset = DatasetTask([data, *added], module, names, options)
         layout = dataset.layout
         if options.layout is None and isinstance(layout, Numbers) and layout.arranged:
             say("Read the target as plain numbers; `layout` says if it is joints or a map.")
@@ -140,8 +144,10 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
     if lifts and isinstance(layout, Joints) and _is_poses(data):
         return LiftingTask(data, manifest, say)
     if not is_dataset(data):
-        kind = "an .npz file of poses" if lifts else "a torch Dataset, from Python"
-        raise DemurError(f"this model's labels come in {kind}")
+        if lifts or _is_poses(data):
+            kind = "an .npz file of poses" if lifts else "a torch Dataset, or a table of arrays"
+            raise DemurError(f"this model's labels come in {kind}")
+        data = LoadedTable(data, reading, say).without_corrections()
     dataset = DatasetTask([data], None, (), manifest)
     if isinstance(model_input, TensorInput) and model_input.table:
         return ArrayTask(dataset, model_input.table.columns, manifest.targets)

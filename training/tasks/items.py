@@ -1,5 +1,6 @@
 """A user's torch Datasets, loaders and arrays, as items with named inputs and a target."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -21,8 +22,12 @@ from torch.utils.data import (
 )
 
 from demur.arrays import Indices
-from demur.errors import DemurError, listed
+from demur.errors import DemurError, errors_at, listed
+from demur.inputs.base import Input, cell_numbers
+from demur.inputs.columns import NumberColumn, match_names
+from demur.inputs.image import IMAGE
 from demur.inputs.tensors import as_numpy, is_array
+from demur.training.data.loader import LoadedTable
 
 TARGET_KEYS = "target", "targets", "label", "labels", "y"
 Key = str | int | None
@@ -30,13 +35,10 @@ Key = str | int | None
 
 
 class Items:
-    """The first source is the data, and any others hold corrections."""
-
-    def __init__(self, sources: list[Any], targets: Sequence[str], several: bool) -> None:
+    def __init__(self, data: Any, targets: Sequence[str], several: bool) -> None:
         """An item of three or more parts is taken only by a model that has `several` inputs."""
-        datasets = list(map(_indexed, sources))
-        self._dataset: Any = ConcatDataset(datasets) if len(datasets) > 1 else datasets[0]
-        self.is_correction = np.arange(len(self._dataset)) >= len(datasets[0])
+        self._dataset = _indexed(data)
+        self.is_correction = np.zeros(len(self._dataset), bool)
         stems = (re.sub(r"(_\d+)+$", "", name) for name in targets)
         self._targets, self._candidates = list(targets), [*stems, *TARGET_KEYS]
         self._several = several
@@ -51,6 +53,10 @@ class Items:
 
     def __len__(self) -> int:
         return len(self._dataset)
+
+    def add_corrections(self, data: Any) -> None:
+        self._dataset = ConcatDataset([self._dataset, added := _indexed(data)])
+        self.is_correction = np.append(self.is_correction, np.ones(len(added), bool))
 
     def read(self, rows: Indices, keys: Sequence[Key]) -> tuple[list[Any], np.ndarray]:
         """A batch of each of these inputs, and the targets."""
@@ -111,6 +117,44 @@ class _Arrays(Dataset[Any]):
         return parts[0] if self._is_one else inputs, self._targets[at]
 
 
+def table_items(
+    loaded: LoadedTable,
+    parts: Sequence[Input],
+    keys: Sequence[Key],
+    targets: Sequence[str],
+    shape: tuple[int, ...],
+) -> Dataset[Any]:
+    """Of a table with a column for each input and target, as `reviews export` writes it.
+
+    The items have the inputs under these `keys`, and a target of this `shape`.
+    """
+    frame, items = loaded.batch.frame, []
+    with errors_at(loaded.table.label):
+        columns = match_names([*(part.name for part in parts), *targets], frame.columns)
+    cells = [
+        part.frame_instances(frame[[column]], [column], loaded.folder)
+        for part, column in zip(parts, columns, strict=False)
+    ]
+    labels = frame[columns[len(parts) :]].rows()
+    if math.prod(shape) == len(targets):
+        labels = loaded.read([NumberColumn(name=name) for name in targets])[0].tolist()
+    for row, (label, *values) in enumerate(zip(labels, *cells, strict=True)):
+        with errors_at(loaded.table.place(loaded.batch, row)):
+            for part, value in zip(parts, values, strict=True):
+                for problem in part.rows([value]).problems.values():
+                    raise DemurError(problem.message)
+            try:
+                target = np.array(list(map(cell_numbers, label)), float).T.reshape(shape)
+            except (ValueError, TypeError):
+                raise DemurError(f"{listed(targets)} must hold {list(shape)} numbers") from None
+        inputs = {
+            key: value[IMAGE] if isinstance(value, Mapping) else np.asarray(value)
+            for key, value in zip(keys, values, strict=True)
+        }
+        items.append((inputs.get(None, inputs), target))
+    return ConcatDataset([items])  # type: ignore[list-item]
+
+
 def is_dataset(data: Any) -> bool:
     if isinstance(data, tuple) and len(data) == 2:
         return all(map(is_array, [*_batches(data[0]), data[1]]))
@@ -157,8 +201,6 @@ def _no_pair(row: int) -> DemurError:
 
 
 def _indexed(data: Any) -> Any:
-    if not is_dataset(data):
-        raise DemurError("corrections to a dataset must be a dataset too")
     dataset = _Arrays(*data) if isinstance(data, tuple) else data
     dataset = _loaded(data) if isinstance(data, DataLoader) else dataset
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or not len(dataset):

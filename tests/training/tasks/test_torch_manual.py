@@ -18,9 +18,13 @@ from torchvision.transforms import v2
 
 import demur
 from demur.cli import commands
+from demur.io.tables.options import ReadOptions
+from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks import unaided
+from demur.training.tasks.detect import open_for_training
+from demur.training.tasks.module import UserModule
 from tests.figures import instance, write_people, write_rooms
-from tests.helpers import ROOT, assert_same_answers, call, decide, with_reviews
+from tests.helpers import ROOT, assert_same_answers, call, decide, defer, with_reviews
 
 IMPORTS, *BLOCKS = re.findall(r"(?ms)^```\w+\n(.*?)^```", (ROOT / "docs/torch.md").read_text())
 CASES = {
@@ -58,6 +62,11 @@ def made(tmp_path_factory):
 def served(made):
     with with_reviews(made.place / "models", made.place / "reviews.db") as server:
         yield server
+
+
+def exported(made, model, out):
+    arguments = "reviews", "export", made.place / "reviews.db", "--model", model, "--out", out
+    CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -120,6 +129,24 @@ def test_named_inputs_mean_the_same_by_every_way_in(made, served, tmp_path):
     assert stored == {name: array[1].tolist() for name, array in batch.items()}
 
 
+def test_exported_cases_of_named_inputs_are_labelled_data(made, served, tmp_path):
+    case, sent = made.reader, {"ids": [99] * 4, "mask": [False] * 4}
+    (review_id,) = defer(served, [sent], path="/v1/models/reader:predict", max_uncertainty=0)
+    assert decide(served, review_id, "correct", value=3).status == 200
+    exported(made, "reader", tmp_path / "more.csv")
+    data = tuple(case.inputs.values()), case.targets
+    asked = ColumnOptions(corrections=tmp_path / "more.csv")
+    module = UserModule(case.module, True)
+    task = open_for_training(data, module, asked, FitOptions(), ReadOptions(), print)
+    read, truth = task.read(np.flatnonzero(task.fit_only))
+    assert (read.values["ids"].tolist(), truth.tolist()) == ([sent["ids"]], [[3]])
+
+    cells = {name: tensor.tolist() for name, tensor in case.inputs.items()}
+    table = pl.DataFrame(cells | {"target": case.targets[:, 0].double().numpy()})
+    from_table, from_arrays = (demur.evaluate(case.model, d, quiet=True) for d in (table, data))
+    assert from_table == from_arrays
+
+
 @pytest.mark.parametrize(
     ("sent", "words"),
     [
@@ -165,8 +192,7 @@ def test_an_image_with_a_table_goes_round_the_review_loop(made, served, tmp_path
     page = call(served, f"/review/{result.review_id[0]}", headers=signed_in).body.decode()
     assert "data:image/jpeg" in page and "<b>900.0</b>" in page
     assert decide(served, result.review_id[0], "correct", value=3).status == 200
-    export = ["reviews", "export", str(made.place / "reviews.db"), "--model", "flat", "--out"]
-    CliRunner().invoke(commands, [*export, str(tmp_path / "more.csv")], catch_exceptions=False)
+    exported(made, "flat", tmp_path / "more.csv")
     demur.score(case.model, tmp_path / "more.csv", tmp_path / "out.csv")
     again = pl.read_csv(tmp_path / "out.csv").select("price", "prediction").row(0)
     assert again == pytest.approx((3, own), rel=1e-5)
