@@ -1,6 +1,7 @@
 """Replays a year of real drift through a server, with late outcomes, beside MAPIE's ACI."""
 
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import demur
 from benchmarks.common import RESULTS, Result, parser, print_table, resumable, trained
 from benchmarks.untidy.tables import dated_table
 from demur.local_server import local_server
+from demur.text.numbers import number
 
 LEVEL, RISK = 0.9, 0.05
 # For each: its table, its first year of replay, the tolerance, and whether the date is an input.
@@ -52,10 +54,10 @@ def with_demur(path: Path, days: list[pl.DataFrame], delay: int | None, toleranc
         local_server([path, "--reviews", f"{folder}/reviews.db"]) as server,
         demur.Client(server.url) as client,
     ):
-        for number, day in enumerate(days):
-            if delay is not None and number >= delay:
-                assert client.label(real[number - delay]).matched == len(real[number - delay])
-            keys = [f"{number}-{row}" for row in range(len(day))]
+        for at, day in enumerate(days):
+            if delay is not None and at >= delay:
+                assert client.label(real[at - delay]).matched == len(real[at - delay])
+            keys = [f"{at}-{row}" for row in range(len(day))]
             parts.append(client.predict(day.drop(day.columns[-1]), keys=keys))
             real.append(dict(zip(keys, day[:, -1], strict=True)))
     result, truth = demur.Predictions.join(parts), pl.concat(days)[:, -1].to_numpy()
@@ -69,6 +71,7 @@ def with_mapie(path: Path, days: list[pl.DataFrame], delay: int, rate: float) ->
     from mapie.regression import TimeSeriesRegressor
     from sklearn.linear_model import LinearRegression
 
+    warnings.filterwarnings("ignore", module="mapie")
     model = demur.load(path, "cpu")
     pairs = [(model.predict(day).prediction[:, None], day[:, -1].to_numpy()) for day in days]
     guesses, truth = (np.concatenate(part) for part in zip(*pairs, strict=True))
@@ -76,11 +79,11 @@ def with_mapie(path: Path, days: list[pl.DataFrame], delay: int, rate: float) ->
     mapie = TimeSeriesRegressor(same, method="aci", cv="prefit")
     mapie.fit(guesses[:MAPIE_WINDOW], truth[:MAPIE_WINDOW])
     ends = []
-    for number, (guess, _) in enumerate(pairs):
-        if number >= delay:
+    for at, (guess, _) in enumerate(pairs):
+        if at >= delay:
             if rate:
-                mapie.adapt_conformal_inference(*pairs[number - delay], rate, LEVEL)
-            mapie.update(*pairs[number - delay])
+                mapie.adapt_conformal_inference(*pairs[at - delay], rate, LEVEL)
+            mapie.update(*pairs[at - delay])
         ends.append(mapie.predict(guess, confidence_level=LEVEL, allow_infinite_bounds=True)[1])
     # It is given the range of the true values too, since some of its ends are infinite.
     lower, upper = np.concatenate(ends)[:, :, 0].clip(0, truth.max()).T
@@ -109,8 +112,8 @@ def main() -> None:
                 case,
                 when,
                 f"{r['coverage']:.1%}",
-                f"{r['score']:.3g}",
-                f"{peer['coverage']:.1%}, {peer['score']:.3g}" if peer else "",
+                f"{number(r['score'])}",
+                f"{peer['coverage']:.1%}, {number(peer['score'])}" if peer else "",
                 f"{r['accepted'] / r['rows']:.1%}",
                 f"{r['wrong']:,} ({r['wrong'] / max(r['accepted'], 1):.1%})",
             ]

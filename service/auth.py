@@ -4,9 +4,8 @@ import hmac
 import ipaddress
 import re
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
-from urllib.parse import quote, unquote
 
 from fastapi import Depends, Request
 
@@ -23,7 +22,8 @@ _HOW = "send it as Authorization: Bearer KEY"
 class Access:
     def __init__(self, settings: Settings) -> None:
         self.api_keys = _keys(settings.api_keys, "--api-keys")
-        self.review_keys = _keys(settings.review_keys, "--review-keys")
+        self.review_keys = _named_keys(settings.review_keys)
+        """Each with its reviewer's name, if it has one."""
         self._no_auth = settings.no_auth
         if set(self.api_keys) & set(self.review_keys):
             raise DemurError("--api-keys and --review-keys must have no key in common")
@@ -47,7 +47,7 @@ class Access:
     def to_read(self, headers: Headers) -> HttpError | None:
         """Models and decisions, which both kinds of key may see."""
         if self.api_keys:
-            return _check_key(headers, self.api_keys + self.review_keys, "a key")
+            return _check_key(headers, [*self.api_keys, *self.review_keys], "a key")
         return None
 
     def to_review(self, headers: Headers) -> HttpError | None:
@@ -63,21 +63,12 @@ class Access:
             403, "without keys, reviews answer only at localhost; set keys or --no-auth"
         )
 
-    def session(self, name: str, key: str) -> str | None:
-        """A cookie for a reviewer who has given a right key. It does not hold the key."""
-        if not self.review_keys:
-            return f"{quote(name, safe='')}:"
-        given = key.strip().encode()
-        if not _is_one_of(given, self.review_keys):
-            return None
-        return f"{quote(name, safe='')}:{_signature(name, given)}"
+    def is_review_key(self, key: bytes) -> bool:
+        return _is_one_of(key, self.review_keys)
 
-    def reviewer(self, cookie: str) -> str | None:
-        quoted, _, signature = cookie.partition(":")
-        name = unquote(quoted)
-        signatures = [_signature(name, key).encode() for key in self.review_keys]
-        signed = not self.review_keys or _is_one_of(signature.encode(), signatures)
-        return name if name and signed else None
+    def named_reviewer(self, headers: Headers) -> str | None:
+        """The name that the request's review key carries, if any."""
+        return self.review_keys.get(_given_key(headers))
 
 
 def guarded(check: Callable[[Headers], HttpError | None]) -> Any:
@@ -108,20 +99,27 @@ def _keys(text: str, option: str) -> list[bytes]:
     return [key.encode() for key in keys]
 
 
-def _check_key(headers: Headers, keys: list[bytes], what: str) -> HttpError | None:
+def _named_keys(text: str) -> dict[bytes, str | None]:
+    keys = _keys(re.sub(r"[^\s,:]*:", "", text), "--review-keys")
+    names = [entry.rpartition(":")[0] or None for entry in text.replace(",", " ").split()]
+    if len(keys) != len(names) or len(set(zip(keys, names, strict=True))) > len(set(keys)):
+        raise DemurError("--review-keys: write NAME:KEY, and give each reviewer a key of their own")
+    return dict(zip(keys, names, strict=True))
+
+
+def _given_key(headers: Headers) -> bytes:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-    given = (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
-    if _is_one_of(given, keys):
+    return (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
+
+
+def _check_key(headers: Headers, keys: Iterable[bytes], what: str) -> HttpError | None:
+    if _is_one_of(given := _given_key(headers), keys):
         return None
     return HttpError(401, f"{'that is not' if given else 'this needs'} {what}; {_HOW}")
 
 
-def _is_one_of(given: bytes, keys: list[bytes]) -> bool:
+def _is_one_of(given: bytes, keys: Iterable[bytes]) -> bool:
     return sum(hmac.compare_digest(given, key) for key in keys) > 0
-
-
-def _signature(name: str, key: bytes) -> str:
-    return hmac.new(key, name.encode(), "sha256").hexdigest()
 
 
 def _is_loopback(host: str) -> bool:

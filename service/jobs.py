@@ -149,6 +149,8 @@ class NewCase(msgspec.Struct, array_like=True, gc=False):
     audit: bool
     instance: str
     answer: str
+    uncertainty: float = 0
+    """Of a deferred case: half its interval, as a geometric mean if it has several."""
 
 
 class NewPrediction(msgspec.Struct, array_like=True, gc=False):

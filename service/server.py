@@ -49,7 +49,7 @@ class Server(uvicorn.Server):
         service = self._service
         tasks = [asyncio.create_task(service.registry.watch(service.update_routes))]
         if (writer := service.writer) is not None:
-            tasks += map(asyncio.create_task, (writer.purge_expired(), writer.watch.poll()))
+            tasks.append(asyncio.create_task(writer.maintain()))
         await super().main_loop()
         for task in tasks:
             task.cancel()

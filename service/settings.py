@@ -10,7 +10,7 @@ class Settings(DeviceOptions):
     host: str = option("127.0.0.1", "The address to listen on.")
     port: int = option(8000, "0 takes a free one.", ge=0, le=65_535)
     api_keys: str = option("", "Keys that may predict, with commas between them.", secret=True)
-    review_keys: str = option("", "Keys that may review.", secret=True)
+    review_keys: str = option("", "Keys that may review, each as KEY or NAME:KEY.", secret=True)
     no_auth: bool = option(False, "Listen beyond loopback without keys.")
 
     reviews: str | None = option(None, "SQLite file or database URL for the queue.", secret=True)

@@ -27,6 +27,8 @@ class Finding(msgspec.Struct, array_like=True, gc=False):
     """If not, it is a reviewer's estimate."""
     repeat: bool
     """The same case was predicted again later, and that answer stands for it."""
+    minute: int
+    """Of the prediction, since 1970."""
     accepted: bool
     score: float | None
     """Of a case that a tolerance policy accepted, before any adjustment."""
@@ -48,6 +50,7 @@ class Evidence:
     audit: Floats
     real: Floats
     repeat: Floats
+    minute: Floats
     accepted: Floats
     score: Floats
     missed: Floats

@@ -59,6 +59,15 @@ class Monitor(msgspec.Struct):
     revision: int = 0
 
 
+class Live(msgspec.Struct):
+    """A served version on one replica: its monitor, and the counts that it has yet to store."""
+
+    monitor: Monitor
+    predictions: int = 0
+    deferred: int = 0
+    adjusted: int = 0
+
+
 class Promise(NamedTuple):
     uncovered: float
     tolerated: float
@@ -83,6 +92,8 @@ def assess(
     corrected: bool = False,
 ) -> Monitor:
     """Once values have been `corrected`, an alarm stands only if the outcomes raise it anew."""
+    if not len(every):
+        return Monitor(before.model, before.version, revision=before.revision + 1)
     state = msgspec.structs.replace(before, alarm=[]) if corrected else before
     promise, judged = Promise.of(manifest), [every]
     real = every[every.real > 0]

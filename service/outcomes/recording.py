@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from demur.arrays import Floats
-from demur.service.outcomes.evidence import Finding, compare
+from demur.service.outcomes import trend
+from demur.service.outcomes.evidence import Evidence, Finding, compare
 from demur.service.outcomes.kept import read_numbers
-from demur.service.outcomes.monitor import Monitor
+from demur.service.outcomes.monitor import Monitor, assess
 from demur.service.outcomes.store import NewOutcome
 from demur.service.reviews.database import Row
 from demur.service.reviews.store import Store, Transaction
@@ -31,7 +32,9 @@ def outcomes_of(
         for row, value, found in zip(rows, truth.tolist(), compared, strict=True):
             head = row.number, row.audit, real, row.number != last[row.key]
             new[version].append(
-                NewOutcome(*head, value, Finding(*head, row.reason is None, *found))
+                NewOutcome(
+                    *head, value, Finding(*head, int(row.created // 60), row.reason is None, *found)
+                )
             )
     return new
 
@@ -39,8 +42,36 @@ def outcomes_of(
 def add_outcomes(
     store: Store, transaction: Transaction, model: str, new: ByVersion
 ) -> list[Monitor]:
-    connection, now = transaction.connection, transaction.time
     return [
-        store.outcomes.add(connection, model, version, store.manifest(model, version), rows, now)
+        replace_outcomes(store, transaction, (model, version), [row.number for row in rows], rows)
         for version, rows in new.items()
     ]
+
+
+def replace_outcomes(
+    store: Store,
+    transaction: Transaction,
+    version: tuple[str, str],
+    numbers: Sequence[int],
+    new: Sequence[NewOutcome],
+) -> Monitor:
+    """Those predictions lose any outcomes that they have, and some or all get new ones."""
+    connection, outcomes, manifest = (
+        transaction.connection,
+        store.outcomes,
+        store.manifest(*version),
+    )
+    removed = outcomes.remove(connection, version, numbers)
+    outcomes.add(connection, version, new, transaction.time)
+    added, targets = [outcome.finding for outcome in new], len(manifest.targets)
+    changes = [(Evidence.of(found, targets), sign) for found, sign in ((added, 1), (removed, -1))]
+    trend.add_outcomes(store.database, connection, version, changes)
+
+    def latest(audits: bool) -> Evidence:
+        return Evidence.of(outcomes.latest(connection, version, audits), targets)
+
+    before = outcomes.monitor(connection, version)
+    before.outcomes += sum(sign * len(found.distinct()) for found, sign in changes)
+    monitor = assess(before, manifest, latest(False), lambda: latest(True), bool(removed))
+    outcomes.set_monitor(connection, monitor)
+    return monitor

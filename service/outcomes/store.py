@@ -1,18 +1,16 @@
 """The queries of keyed predictions, their outcomes and the monitors. Threads may share it."""
 
-import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
-from demur.manifest import Manifest
 from demur.service.jobs import NewPrediction
-from demur.service.outcomes.evidence import Evidence, Finding
-from demur.service.outcomes.monitor import LATEST, Monitor, assess
+from demur.service.outcomes.evidence import Finding
+from demur.service.outcomes.monitor import LATEST, Monitor
 from demur.service.reviews.database import CHUNK, Database, Row
-from demur.service.reviews.schema import models, monitors, outcomes, predictions
+from demur.service.reviews.schema import Version, models, monitors, named, outcomes, predictions
 
 _FINDINGS = msgspec.json.Decoder(list[Finding]).decode
 _MONITOR = msgspec.json.Decoder(Monitor).decode
@@ -66,40 +64,39 @@ class OutcomeStore:
         return int(self._database.all(sa.select(count).where(predictions.c.key.in_(keys)))[0][0])
 
     def add(
-        self,
-        connection: sa.Connection,
-        model: str,
-        version: str,
-        manifest: Manifest,
-        new: Sequence[NewOutcome],
-        received: float,
-    ) -> Monitor:
-        """Replaces any earlier outcomes of theirs. The caller must hold the feed's lock."""
-        identity, replaced = {"model": model, "version": version}, 0
-        for at in range(0, len(new), CHUNK):
-            these = outcomes.c.number.in_([outcome.number for outcome in new[at : at + CHUNK]])
-            remove = sa.delete(outcomes).filter_by(**identity).where(these)
-            replaced += connection.scalars(remove.returning(outcomes.c.repeat)).all().count(False)
-        self._insert_outcomes(connection, new, received=received, **identity)
+        self, connection: sa.Connection, version: Version, new: Sequence[NewOutcome], now: float
+    ) -> None:
+        """The caller must hold the feed's lock, here and in the next four."""
+        self._insert_outcomes(connection, new, received=now, **named(version))
 
-        def latest(*where: sa.ColumnElement[bool], order: str = "number") -> Evidence:
-            rows = sa.select(outcomes.c.finding).filter_by(**identity).where(*where)
-            found = rows.order_by(outcomes.c[order].desc()).limit(LATEST).subquery()
-            text = connection.scalar(sa.select(sa.func.aggregate_strings(found.c.finding, ",")))
-            return Evidence.of(_FINDINGS(f"[{text or ''}]"), len(manifest.targets))
+    def remove(
+        self, connection: sa.Connection, version: Version, numbers: Sequence[int]
+    ) -> list[Finding]:
+        removed: list[str] = []
+        for at in range(0, len(numbers), CHUNK):
+            remove = sa.delete(outcomes).filter_by(**named(version))
+            remove = remove.where(outcomes.c.number.in_(numbers[at : at + CHUNK]))
+            removed += connection.scalars(remove.returning(outcomes.c.finding))
+        return _FINDINGS(f"[{','.join(removed)}]")
 
-        stored = connection.scalar(sa.select(monitors.c.state).filter_by(**identity))
-        before = Monitor(model, version) if stored is None else _MONITOR(stored)
-        before.outcomes += sum(not outcome.repeat for outcome in new) - replaced
-        audited = outcomes.c.audit.is_not(None)
-        audits = functools.partial(latest, audited, order="audit")
-        monitor = assess(before, manifest, latest(), audits, corrected=replaced > 0)
-        connection.execute(sa.delete(monitors).filter_by(**identity))
+    def latest(self, connection: sa.Connection, version: Version, audits: bool) -> list[Finding]:
+        order = outcomes.c.audit if audits else outcomes.c.number
+        rows = sa.select(outcomes.c.finding).filter_by(**named(version)).where(order.is_not(None))
+        found = rows.order_by(order.desc()).limit(LATEST).subquery()
+        text = connection.scalar(sa.select(sa.func.aggregate_strings(found.c.finding, ",")))
+        return _FINDINGS(f"[{text or ''}]")
+
+    def monitor(self, connection: sa.Connection, version: Version) -> Monitor:
+        stored = connection.scalar(sa.select(monitors.c.state).filter_by(**named(version)))
+        return Monitor(*version) if stored is None else _MONITOR(stored)
+
+    def set_monitor(self, connection: sa.Connection, monitor: Monitor) -> None:
+        version = named((monitor.model, monitor.version))
+        connection.execute(sa.delete(monitors).filter_by(**version))
         state = msgspec.json.encode(monitor).decode()
-        connection.execute(sa.insert(monitors), identity | {"state": state})
-        return monitor
+        connection.execute(sa.insert(monitors), version | {"state": state})
 
-    def monitors(self, versions: Iterable[tuple[str, str]]) -> list[Monitor]:
+    def monitors(self, versions: Iterable[Version]) -> list[Monitor]:
         wanted = sa.tuple_(monitors.c.model, monitors.c.version).in_(list(versions))
         return [_MONITOR(r.state) for r in self._database.all(sa.select(monitors).where(wanted))]
 
@@ -107,7 +104,7 @@ class OutcomeStore:
         """Removes some of the predictions that were made before then, with their outcomes."""
         removed, is_old = 0, predictions.c.created < before
         for model, version in self._database.all(sa.select(models.c.name, models.c.version)):
-            identity = {"model": model, "version": version}
+            identity = named((model, version))
             first = sa.select(predictions.c.number, is_old.label("old")).filter_by(**identity)
             found = first.order_by(predictions.c.number).limit(5 * CHUNK).subquery()
             ((last,),) = self._database.all(

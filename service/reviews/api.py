@@ -2,19 +2,22 @@
 
 import asyncio
 import json
-from collections.abc import Callable
-from typing import Annotated, Any, Literal, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from fastapi import APIRouter, Query, Request, Response
 
+from demur.errors import quoted
 from demur.inputs.base import object_schema
 from demur.service.auth import guarded
 from demur.service.errors import HttpError, NotFound, StoreUnavailable
+from demur.service.jobs import key_text
 from demur.service.limits import read_body
+from demur.service.outcomes import trend
 from demur.service.outcomes.labels import Labelled, by_key, label
 from demur.service.protocols.json import check_containers
-from demur.service.reviews import decisions
+from demur.service.reviews import decisions, queue
 from demur.service.reviews.cases import Case, brief
 from demur.service.reviews.commits import FLUSH_SECONDS
 from demur.service.reviews.health import UNAVAILABLE
@@ -27,17 +30,23 @@ Name = Annotated[str, msgspec.Meta(min_length=1, max_length=decisions.LONGEST_NA
 _LABELS = {"items": object_schema({"key": {"type": ["string", "number"]}, "value": {}})}
 
 
-class Claim(msgspec.Struct, forbid_unknown_fields=True):
-    reviewer: Name
-    model: str | None = None
-    kind: Literal["deferred", "audit"] | None = None
+class ByReviewer(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    """`reviewer` may be left out if the review key carries a name."""
+
+    reviewer: Name | None = None
 
 
-class Verdict(msgspec.Struct, forbid_unknown_fields=True):
-    reviewer: Name
+class Claim(ByReviewer, kw_only=True):
+    model: queue.Text | None = None
+    kind: queue.Kind | None = None
+    order: queue.Order = "oldest"
+
+
+class Verdict(ByReviewer, kw_only=True):
     decision: decisions.Decision
     value: Any = None
     note: str | None = None
+    amend: bool = False
 
 
 class Labels(msgspec.Struct, forbid_unknown_fields=True):
@@ -61,6 +70,12 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
             status = 422 if isinstance(error, msgspec.ValidationError) else 400
             fields = ", ".join(kind.__struct_fields__)
             raise HttpError(status, f"{str(error)[:300]}; send JSON with {fields}") from None
+
+    def reviewer_of(request: Request, asked: ByReviewer) -> str:
+        named = access.named_reviewer(dict(request.scope["headers"]))
+        if named is not None and asked.reviewer not in (None, named):
+            raise HttpError(403, f"this key is {quoted(named)}'s; leave out reviewer")
+        return decisions.reviewer_name(named or asked.reviewer or "")
 
     async def reply(work: Callable[[], object]) -> Response:
         """Reading and writing a large case is off the event loop too."""
@@ -89,14 +104,36 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
 
         return await reply(page)
 
+    @routes.get("/cases", dependencies=reading, openapi_extra=_takes_query(queue.Search))
+    async def cases(
+        request: Request, limit: Annotated[int, Query(ge=1, le=MOST_DECISIONS)] = 100
+    ) -> Response:
+        """Searches the cases. Pass `cursor`, unless it is null, as the next `after`."""
+        asked = read_search(request.query_params)
+
+        def page() -> object:
+            rows, cursor = queue.find(store, asked, limit)
+            return {"cases": list(map(brief, rows)), "cursor": cursor}
+
+        return await reply(page)
+
+    @routes.get("/trend", dependencies=reading)
+    async def over_time(model: str | None = None, version: str | None = None) -> Response:
+        """Coverage, risk and the shares deferred and adjusted, in up to 41 periods."""
+        served = service.registry.find(model).model
+        identity = served.name, key_text(version) or served.version
+        await writer.watch.store_counts(writer.call)
+        return await reply(lambda: {"periods": trend.periods(store.database, identity)})
+
     @routes.post("/claim", dependencies=reviewing, openapi_extra=_takes(Claim))
     async def claim(request: Request) -> Response:
-        """Leases the oldest open case that no one holds. With none, `review` is null."""
+        """Leases the first open case that no one holds. With none, `review` is null."""
         asked = await read(request, Claim)
+        reviewer = reviewer_of(request, asked)
+        wanted = queue.Search(model=asked.model, kind=asked.kind, order=asked.order)
 
         def claimed() -> object:
-            reviewer = decisions.reviewer_name(asked.reviewer)
-            row = store.claim(reviewer, service.settings.lease_seconds, asked.model, asked.kind)
+            row = queue.claim(store, reviewer, service.settings.lease_seconds, wanted)
             return {"review": None if row is None else Case(store, row).review()}
 
         return await reply(claimed)
@@ -138,15 +175,48 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
 
     @routes.post("/{review_id}/decision", dependencies=reviewing, openapi_extra=_takes(Verdict))
     async def decision(review_id: str, request: Request) -> Response:
-        """Accepts, corrects or rejects a case that no one else holds."""
-        verdict = msgspec.structs.astuple(await read(request, Verdict))
+        """Accepts, corrects or rejects a case that no one else holds, or amends your decision."""
+        asked = await read(request, Verdict)
+        verdict = reviewer_of(request, asked), asked.decision, asked.value, asked.note, asked.amend
         return await reply(lambda: decisions.decide(store, review_id, *verdict).review())
+
+    @routes.post("/{review_id}/undo", dependencies=reviewing, openapi_extra=_takes(ByReviewer))
+    async def undo(review_id: str, request: Request) -> Response:
+        """Takes back your decision. The case is open again, and the feed says so."""
+        reviewer = reviewer_of(request, await read(request, ByReviewer))
+        return await reply(lambda: decisions.undo(store, review_id, reviewer).review())
+
+    @routes.post("/{review_id}/release", dependencies=reviewing, openapi_extra=_takes(ByReviewer))
+    async def release(review_id: str, request: Request) -> Response:
+        """Gives up your lease."""
+        reviewer = reviewer_of(request, await read(request, ByReviewer))
+
+        def released() -> object:
+            queue.release(store, reviewer, store.get(review_id).id)
+            return brief(store.get(review_id))
+
+        return await reply(released)
 
     return routes
 
 
+def read_search(fields: Mapping[str, str]) -> queue.Search:
+    try:
+        return msgspec.convert({name: text for name, text in fields.items() if text}, queue.Search)
+    except msgspec.ValidationError as error:
+        raise HttpError(422, str(error)[:300]) from None
+
+
+def _takes_query(kind: type) -> dict[str, Any]:
+    fields = _schema(kind)["properties"].items()
+    return {"parameters": [{"name": name, "in": "query", "schema": form} for name, form in fields]}
+
+
+def _schema(kind: type) -> dict[str, Any]:
+    return dict(msgspec.json.schema_components([kind])[1][kind.__name__])
+
+
 def _takes(kind: type) -> dict[str, Any]:
     """The body is read as JSON whatever its Content-Type, so FastAPI does not know its schema."""
-    _, schemas = msgspec.json.schema_components([kind])
-    schema = schemas[kind.__name__]
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    content = {"application/json": {"schema": _schema(kind)}}
+    return {"requestBody": {"required": True, "content": content}}

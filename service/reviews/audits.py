@@ -13,6 +13,7 @@ from prometheus_client.core import GaugeMetricFamily
 from demur.manifest import Manifest
 from demur.service.outcomes.monitor import Monitor
 from demur.service.reviews.database import Row
+from demur.service.reviews.schema import Version
 from demur.service.reviews.store import Store
 
 LATEST_VERSIONS = 4
@@ -122,11 +123,7 @@ def measure(store: Store, kept_seconds: float, due_seconds: float) -> Summary:
             row = backlog.get((name, deferred))
             queues.append(Queue(name, kind, *((row.open, now - row.oldest) if row else (0, 0))))
     audits: list[Audited] = []
-    shown = [
-        (name, version)
-        for at, (name, version) in enumerate(versions)
-        if sum(row.name == name for row in versions[:at]) < LATEST_VERSIONS
-    ]
+    shown = latest_versions(versions)
     monitors = {(m.model, m.version): m for m in store.outcomes.monitors(shown)}
     for identity in shown:
         latest = functools.partial(store.audits, *identity)
@@ -137,6 +134,15 @@ def measure(store: Store, kept_seconds: float, due_seconds: float) -> Summary:
             broken = identity in monitors and bool(monitors[identity].alarm)
             audits.append(_audited(*identity, store.manifest(*identity), found, broken))
     return Summary(queues, audits, [monitors[key] for key in shown if key in monitors])
+
+
+def latest_versions(versions: Sequence[Row]) -> list[Version]:
+    """The first few of each model."""
+    return [
+        (name, version)
+        for at, (name, version) in enumerate(versions)
+        if sum(row.name == name for row in versions[:at]) < LATEST_VERSIONS
+    ]
 
 
 def share_bounds(values: Sequence[float | None], unanswered: int) -> Bounded:

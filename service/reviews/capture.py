@@ -7,8 +7,8 @@ import hashlib
 import json
 import random
 import time
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -17,14 +17,12 @@ from demur.inputs.base import Input
 from demur.inputs.columns import Rows
 from demur.model import Model
 from demur.policy import INVALID, REASONS
-from demur.predictions import Predictions
+from demur.predictions import Answer, Predictions
 from demur.service.jobs import Decoded, Job, NewCase, NewPrediction, Results, StoredInstance
 from demur.service.outcomes.adjustment import Adjuster
 from demur.service.outcomes.kept import KeptNumbers
+from demur.service.outcomes.monitor import Live
 from demur.service.settings import Settings
-
-if TYPE_CHECKING:
-    from demur.service.outcomes.monitor import Monitor
 
 IDEMPOTENCY_KEY, IDEMPOTENCY_OFFSET = b"idempotency-key", b"idempotency-offset"
 _encode = msgspec.json.Encoder().encode
@@ -40,10 +38,8 @@ class CapturedBatch(msgspec.Struct, gc=False):
 
 
 class Capture:
-    def __init__(
-        self, model: Model, settings: Settings, monitors: Mapping[tuple[str, str], "Monitor"]
-    ) -> None:
-        self._model, self._identity, self._monitors = model, (model.name, model.version), monitors
+    def __init__(self, model: Model, settings: Settings, live: Live) -> None:
+        self._model, self._identity, self._live = model, (model.name, model.version), live
         self._share, self._adapts = settings.audit_share, settings.on_drift == "adapt"
         self._adjuster = Adjuster(model.manifest, model.calibration.level)
         self._rng, self._bits = np.random.default_rng(), random.Random().getrandbits
@@ -52,7 +48,7 @@ class Capture:
 
     def begin(self, rows: Rows, predictions: Predictions) -> CapturedBatch:
         served, aims = predictions, None
-        if (monitor := self._monitors.get(self._identity)) is not None and monitor.alarm:
+        if (monitor := self._live.monitor).alarm:
             served.certified = False
             if self._adapts and (adjustment := monitor.adjustment) is not None:
                 served, aims = self._adjuster.apply(predictions, adjustment), adjustment.aims
@@ -90,13 +86,17 @@ class Capture:
                     names[row] = audit_key(identifier)
                 elif key is not None and run:
                     identifier = self._keyed_id(run, key, batch.rows, first + row) + f"{deferred:d}"
-                texts = stored.instance, _encode(answers[at + row]).decode()
-                origin = *self._identity, batch.time
-                job.cases.append(NewCase(identifier, *origin, key, deferred, audit, *texts))
+                answer, origin = answers[at + row], (*self._identity, batch.time)
+                about = stored.instance, _encode(answer).decode(), deferred * _half_width(answer)
+                job.cases.append(NewCase(identifier, *origin, key, deferred, audit, *about))
                 if stored.image is not None:
                     job.images = (job.images or {}) | {identifier: stored.image}
                 if deferred:
                     request.review_ids[row] = identifier
+        live = self._live
+        live.predictions += count
+        live.deferred += count - codes.count(0)
+        live.adjusted += count * (batch.predictions.adjustment is not None)
         if names is None:
             self._passed += count
         else:
@@ -146,6 +146,14 @@ def audit_key(identifier: str) -> str:
 def to_stored(model_input: Input, instance: Any) -> StoredInstance:
     stored, file = model_input.to_store(instance)
     return StoredInstance(json.dumps(stored, default=_plain), file)
+
+
+def _half_width(answer: Answer) -> float:
+    lower, upper = answer.lower, answer.upper
+    if isinstance(lower, float) and isinstance(upper, float):
+        return (upper - lower) / 2 if upper > lower else 0
+    halves = (np.array(upper, float) - np.array(lower, float)) / 2
+    return float(np.exp(np.log(halves).mean())) if (halves > 0).all() else 0
 
 
 def _digest(*parts: bytes) -> bytes:

@@ -19,7 +19,7 @@ Row = sa.Row[*tuple[Any, ...]]
 Query = sa.Select[*tuple[Any, ...]]
 # Bulk work takes this many rows at a time, so that no statement nears its time limit.
 CHUNK = 1_000
-SERVICE_SECONDS, COMMAND_SECONDS = 5, 600
+SERVICE_SECONDS, COMMAND_SECONDS, LOCK_SECONDS = 5, 600, 30
 _URLS = "give a file's path, sqlite:///PATH or postgresql://USER:PASSWORD@HOST/NAME"
 
 
@@ -49,20 +49,12 @@ class Backend(Protocol):
 class Database:
     def __init__(self, address: str, create: bool) -> None:
         """Only the service may `create` it. A command may take longer, since no caller waits."""
-        url, seconds = _url(address), SERVICE_SECONDS if create else COMMAND_SECONDS
-        self.name = str(url.database)
-        if url.get_backend_name() == "sqlite":
-            self.backend: Backend = Sqlite(url, seconds, create)
-        else:
-            require_extra("postgres")
-            from demur.service.reviews.postgres import Postgres
-
-            self.backend = Postgres(url, seconds)
-        try:
+        url = _url(address)
+        self.name, self.backend = str(url.database), _backend(url, COMMAND_SECONDS, create)
+        # A migration of a large database needs the longer limits too.
+        with contextlib.closing(self):
             self._migrate(create)
-        except BaseException:
-            self.close()
-            raise
+        self.backend = _backend(url, SERVICE_SECONDS if create else COMMAND_SECONDS, create)
 
     def close(self) -> None:
         self.backend.engine.dispose()
@@ -137,6 +129,15 @@ class Database:
                 command.upgrade(settings, "head")
             except util.CommandError:
                 raise DemurError(f"{self.name} is from a newer demur; upgrade demur") from None
+
+
+def _backend(url: sa.URL, seconds: float, create: bool) -> Backend:
+    if url.get_backend_name() == "sqlite":
+        return Sqlite(url, min(seconds, LOCK_SECONDS), create)
+    require_extra("postgres")
+    from demur.service.reviews.postgres import Postgres
+
+    return Postgres(url, seconds)
 
 
 def _url(address: str) -> sa.URL:

@@ -1,4 +1,4 @@
-"""Checks a decision against its case, and closes the case."""
+"""Checks a reviewer's decision against its case, and stores, amends or undoes it."""
 
 from typing import Any, Literal
 
@@ -11,10 +11,11 @@ from demur.inputs.encoding import LARGEST_VALUE
 from demur.manifest import Manifest
 from demur.policy import Decider
 from demur.service.errors import Conflict
-from demur.service.outcomes.recording import add_outcomes, outcomes_of
+from demur.service.outcomes.recording import outcomes_of, replace_outcomes
 from demur.service.reviews.audits import Score
 from demur.service.reviews.capture import audit_key
 from demur.service.reviews.cases import Case
+from demur.service.reviews.database import Row
 from demur.service.reviews.store import Resolution, Store
 
 Decision = Literal["accept", "correct", "reject"]
@@ -29,32 +30,68 @@ def reviewer_name(text: str) -> str:
 
 
 def decide(
-    store: Store, identifier: str, reviewer: str, decision: Decision, value: Any, note: str | None
+    store: Store,
+    identifier: str,
+    reviewer: str,
+    decision: Decision,
+    value: Any = None,
+    note: str | None = None,
+    amend: bool = False,
 ) -> Case:
-    """Sending the same decision again changes nothing, so it is safe to retry."""
+    """Sending the same decision again changes nothing, so it is safe to retry.
+
+    To `amend` is to replace the reviewer's own decision.
+    """
     case, reviewer = Case(store, store.get(identifier)), reviewer_name(reviewer)
     if note is not None and not (len(note) <= LONGEST_NOTE and _is_storable(note)):
         raise DemurError(f"a note is plain text of at most {LONGEST_NOTE:,} characters")
-    resolution, model = _resolution(case, reviewer, decision, value, note or None), case.row.model
-    estimates = []
-    if case.row.audit and resolution.label is not None:
-        truth = np.array(msgspec.json.decode(resolution.label), float).reshape(
-            -1, len(case.targets)
-        )
-        for row in store.outcomes.with_keys(model, [case.row.key or audit_key(identifier)]):
-            if row.audit and row.version == case.row.version and row.label is None:
-                estimates.append((row, truth))
-    new = outcomes_of(store, model, estimates, real=False)
-    # Nothing is read after the commit, so no failure can be reported for a stored decision.
-    with store.deciding(1) as transaction:
-        if store.resolve(transaction, [(case.row, resolution)], "free"):
-            add_outcomes(store, transaction, model, new)
-        row = store.get(identifier, transaction)
+    resolution = _resolution(case, reviewer, decision, value, note or None)
+    is_new = (case.row.status, case.row.value, case.row.note) != (
+        resolution.status,
+        resolution.value,
+        resolution.note,
+    )
+    row = _apply(store, case, resolution, amend and is_new and case.row.decided is not None)
     if row.decided is None:
         raise Conflict(f"{quoted(row.reviewer)} holds this case; claim another")
     if (row.status, row.reviewer, row.value) != (resolution.status, reviewer, resolution.value):
-        raise Conflict(f"this case was already {row.status} by {quoted(row.reviewer)}")
+        hint = "; to change your own decision, amend it" * (row.reviewer == reviewer)
+        raise Conflict(f"this case was already {row.status} by {quoted(row.reviewer)}{hint}")
     return Case(store, row)
+
+
+def undo(store: Store, identifier: str, reviewer: str) -> Case:
+    """Takes back the reviewer's own decision, so that the case is open again."""
+    case = Case(store, store.get(identifier))
+    row = _apply(store, case, Resolution("open", reviewer_name(reviewer)), replaces=True)
+    if row.decided is not None:
+        raise Conflict(
+            f"this case was {row.status} by {quoted(row.reviewer)}, so you cannot undo it"
+        )
+    return Case(store, row)
+
+
+def _apply(store: Store, case: Case, resolution: Resolution, replaces: bool) -> Row:
+    """An audit's value is an outcome too, until a real value takes its place."""
+    model, version, identifier = case.row.model, case.row.version, case.row.id
+    kept, estimates = [], []
+    if case.row.audit:
+        found = store.outcomes.with_keys(model, [case.row.key or audit_key(identifier)])
+        kept = [row for row in found if row.audit and row.version == version and not row.labelled]
+    if kept and resolution.label is not None:
+        truth = np.array(msgspec.json.decode(resolution.label), float).reshape(
+            -1, len(case.targets)
+        )
+        estimates = outcomes_of(store, model, [(row, truth) for row in kept], real=False)[version]
+    # Nothing is read after the commit, so no failure can be reported for a stored decision.
+    with store.deciding(1) as transaction:
+        if (
+            store.resolve(transaction, [(case.row, resolution)], "own" if replaces else "free")
+            and kept
+        ):
+            numbers = [row.number for row in kept]
+            replace_outcomes(store, transaction, (model, version), numbers, estimates)
+        return store.get(identifier, transaction)
 
 
 def read_label(manifest: Manifest, value: Any, complete: bool) -> Floats:
@@ -94,6 +131,8 @@ def _resolution(
     if value is None:
         raise DemurError("a correction needs a value")
     truth = read_label(case.manifest, value, case.row.audit or case.is_invalid)
+    if (size := case.input.image_size(case.image)) is not None:
+        case.layout.check_fits_image(value, size)
     return correction(case, reviewer, truth, note)
 
 

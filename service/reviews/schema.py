@@ -5,6 +5,8 @@ from typing import Any
 import sqlalchemy as sa
 
 metadata = sa.MetaData()
+Version = tuple[str, str]
+"""A model's name and its version."""
 
 models = sa.Table(
     "models",
@@ -40,6 +42,7 @@ cases = sa.Table(
     sa.Column("answer", sa.Text, nullable=False),
     sa.Column("label", sa.Text),
     sa.Column("value", sa.Text),
+    sa.Column("uncertainty", sa.Double, nullable=False, server_default="0"),
 )
 
 # Decisions that a later one replaced.
@@ -63,6 +66,10 @@ images = sa.Table(
 
 # One row. A decision holds its lock until it commits, so positions appear in order.
 feed = sa.Table("feed", metadata, sa.Column("position", sa.BigInteger, nullable=False))
+
+
+def named(version: Version) -> dict[str, str]:
+    return {"model": version[0], "version": version[1]}
 
 
 def _by_version(name: str, *columns: sa.Column[Any]) -> sa.Table:
@@ -94,7 +101,25 @@ outcomes = _by_version(
     sa.Column("label", sa.Text, nullable=False),
 )
 
+# Sums by the minute of the prediction, for the chart over time.
+TOTALS = "predictions", "deferred", "adjusted", "outcomes", "covered", "trials", "missed"
+minutes = _by_version(
+    "minutes",
+    sa.Column("minute", sa.BigInteger, primary_key=True),
+    *(sa.Column(name, sa.Double, nullable=False) for name in TOTALS),
+)
+
 monitors = _by_version("monitors", sa.Column("state", sa.Text, nullable=False))
+
+# The token and the review key are hashes.
+sessions = sa.Table(
+    "sessions",
+    metadata,
+    sa.Column("token", sa.Text, primary_key=True),
+    sa.Column("reviewer", sa.Text, nullable=False),
+    sa.Column("key", sa.Text, nullable=False),
+    sa.Column("expires", sa.Double, nullable=False),
+)
 
 is_open = cases.c.decided.is_(None)
 is_audit = cases.c.audit == sa.true()
@@ -105,7 +130,10 @@ def _index(name: str, where: sa.ColumnElement[bool], *columns: str) -> None:
     sa.Index(name, *on, sqlite_where=where, postgresql_where=where)
 
 
-_index("cases_open", is_open, "model", "deferred", "created")
+_index("cases_open", is_open, "model", "deferred", "created", "id")
+_index("cases_uncertain", is_open, "model", "deferred", "uncertainty", "id")
+_index("cases_held", cases.c.lease_until.is_not(None), "lease_until")
+_index("cases_reviewer", cases.c.reviewer.is_not(None), "reviewer", "decided")
 _index("cases_closed", cases.c.decided.is_not(None), "decided")
 _index("cases_key", cases.c.key.is_not(None), "key")
 _index("cases_feed", cases.c.position.is_not(None), "position")

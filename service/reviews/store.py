@@ -1,4 +1,4 @@
-"""Every query of the review queue, written once for both databases. Threads may share it."""
+"""The queries that add, decide and remove cases, for both databases. Threads may share it."""
 
 import contextlib
 import time
@@ -14,7 +14,16 @@ from demur.service.errors import NotFound
 from demur.service.jobs import NewCase
 from demur.service.outcomes.store import OutcomeStore
 from demur.service.reviews.database import CHUNK, Database, Row
-from demur.service.reviews.schema import cases, feed, history, images, is_audit, is_open, models
+from demur.service.reviews.schema import (
+    cases,
+    feed,
+    history,
+    images,
+    is_audit,
+    is_open,
+    minutes,
+    models,
+)
 
 LATEST_AUDITS = 5_000
 PIPELINE = "pipeline"
@@ -100,32 +109,6 @@ class Store:
         found = self._all(sa.select(images.c.content).filter_by(id=identifier))
         return found[0].content if found else None
 
-    def claim(
-        self, reviewer: str, seconds: float, model: str | None = None, kind: str | None = None
-    ) -> Row | None:
-        """The oldest open case that no one holds. Deferred ones come first: a pipeline waits."""
-        now = time.time()
-        free = sa.or_(cases.c.lease_until.is_(None), cases.c.lease_until < now)
-        names = {row.name for row in self.versions() if model in (None, row.name)}
-
-        def queues() -> Iterator[sa.Select[Any]]:
-            for deferred in {"deferred": [True], "audit": [False]}.get(kind or "", [True, False]):
-                waiting = sa.select(cases.c.id).filter_by(deferred=deferred).where(is_open, free)
-                oldest, heads = waiting.order_by(cases.c.created).limit(1), {}
-                for queue in (oldest.filter_by(model=name) for name in names):
-                    if found := self._all(queue.add_columns(cases.c.created)):
-                        heads[queue] = found[0].created
-                yield from sorted(heads, key=heads.__getitem__)
-
-        for queue in queues():
-            first = queue.with_for_update(skip_locked=True).correlate(None).scalar_subquery()
-            lease = sa.update(cases).where(cases.c.id == first)
-            lease = lease.values(reviewer=reviewer, lease_until=now + seconds)
-            with self.database.writing() as connection:
-                if claimed := connection.execute(lease.returning(cases)).all():
-                    return claimed[0]
-        return None
-
     @contextlib.contextmanager
     def deciding(self, count: int) -> Iterator[Transaction]:
         """For up to `count` decisions, and for any outcomes."""
@@ -138,23 +121,26 @@ class Store:
         self,
         transaction: Transaction,
         resolved: Sequence[tuple[Row, Resolution]],
-        which: Literal["free", "open", "any"],
+        which: Literal["free", "open", "own", "any"],
     ) -> int:
-        """A `free` case is open, and no one else holds it. Replaced decisions go to `history`."""
+        """A `free` case is open, and no one else holds it. An `own` one its reviewer has closed.
+
+        A decision that is replaced goes to `history`, and the status `open` takes one back.
+        """
         if not resolved:
             return 0
         connection, now, first = transaction
+        is_own = cases.c.reviewer == resolved[0][1].reviewer
+        is_free = sa.or_(is_own, sa.func.coalesce(cases.c.lease_until, 0) < now)
+        allowed = {"free": is_open & is_free, "open": is_open, "own": ~is_open & is_own}
         close = sa.update(cases).where(cases.c.id == sa.bindparam("case"))
-        if which == "open":
-            close = close.where(is_open)
-        elif which == "any":
+        close = close.where(condition := allowed.get(which, sa.true()))
+        if which in ("own", "any"):
             earlier = sa.select(*(cases.c[column.name] for column in history.c))
             earlier = earlier.where(cases.c.id.in_([case.id for case, _ in resolved]), ~is_open)
-            connection.execute(sa.insert(history).from_select(history.c.keys(), earlier))
-        else:
-            held = cases.c.reviewer == sa.bindparam("new_reviewer")
-            free = sa.or_(held, sa.func.coalesce(cases.c.lease_until, 0) < now)
-            close = close.where(is_open, free)
+            connection.execute(
+                sa.insert(history).from_select(history.c.keys(), earlier.where(condition))
+            )
         names = [*Resolution.__struct_fields__, "position"]
         close = close.values({name: sa.bindparam(f"new_{name}") for name in names})
         rows = [
@@ -163,7 +149,8 @@ class Store:
             | {"case": case.id, "new_position": position if case.deferred else None}
             for position, (case, resolution) in enumerate(resolved, first)
         ]
-        return connection.execute(close.values(decided=now, lease_until=None), rows).rowcount
+        decided = None if resolved[0][1].status == "open" else now
+        return connection.execute(close.values(decided=decided, lease_until=None), rows).rowcount
 
     def history(self, identifier: str) -> Sequence[Row]:
         return self._all(sa.select(history).filter_by(id=identifier).order_by(history.c.decided))
@@ -196,6 +183,11 @@ class Store:
             with self.database.writing() as connection:
                 for table in (images, history, cases):
                     connection.execute(sa.delete(table).where(table.c.id.in_(old)))
+        if self._all(
+            sa.select(minutes.c.minute).where(past := minutes.c.minute < before // 60 - 1).limit(1)
+        ):
+            with self.database.writing() as connection:
+                connection.execute(sa.delete(minutes).where(past))
         return len(old) + self.outcomes.purge(before)
 
     def backlog(self) -> Sequence[Row]:

@@ -22,7 +22,7 @@ from demur.service.reviews.store import Store
 from demur.service.settings import Settings
 
 Result = TypeVar("Result")
-QUEUE_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS = 10, 2, 600
+QUEUE_SECONDS, SCRAPE_SECONDS, PURGE_SECONDS, COUNTS_SECONDS = 10, 2, 600, 5
 # Counting a large queue takes time, so it gets at most this share of it.
 COUNTING_SHARE, QUICK_SECONDS = 0.05, 0.1
 
@@ -98,7 +98,16 @@ class ReviewWriter:
             *(summary.metrics() if summary else ()),
         ]
 
-    async def purge_expired(self) -> None:
+    async def maintain(self) -> None:
+        """The work that no request asks for. It runs until it is cancelled."""
+        await asyncio.gather(self._purge(), self._store_counts(), self.watch.poll())
+
+    async def _store_counts(self) -> None:
+        while True:
+            await asyncio.sleep(COUNTS_SECONDS)
+            await self.watch.store_counts(self.call)
+
+    async def _purge(self) -> None:
         kept = self.settings.retention_days * DAY
         while True:
             with contextlib.suppress(StoreUnavailable):

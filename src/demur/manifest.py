@@ -60,6 +60,7 @@ class Target(Record):
     lopsided: bool = Field(default=False, description="The graph gives a ladder of quantiles.")
     whole: bool = Field(default=False, description="Its quantiles are rounded to whole numbers.")
     has_mean: bool = Field(default=False, description="Answers give the expected value too.")
+    seen: tuple[float, float] | None = Field(default=None, description="Its range in training.")
     missing: tuple[str, ...] = ()
     percent: bool = False
     unit: str | None = None

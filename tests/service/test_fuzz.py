@@ -22,6 +22,7 @@ from demur.service.jobs import Job
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import DTYPES, JSON_LENGTH, InferenceCodec, pack_string
 from demur.service.reviews.capture import Capture
+from demur.service.outcomes.monitor import Live, Monitor
 from demur.service.settings import Settings
 from tests.figures import saved, scene
 from tests.helpers import ORDINARY, with_reviews
@@ -60,7 +61,7 @@ EXIF[0x0112] = 6
 def answered(model, codec, body, headers=None):
     job = Job(codec, headers or {}, body, None, 0)
     batches.decode(model, job)
-    batches.answer(model, Capture(model, Settings(audit_share=1), {}), [job])
+    batches.answer(model, Capture(model, Settings(audit_share=1), Live(Monitor("", ""))), [job])
     assert job.reply.status < 500
     msgspec.json.encode(job.cases)
     return job.reply

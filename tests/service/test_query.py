@@ -9,6 +9,7 @@ import demur
 from demur import query
 from demur.service import batches
 from demur.service.jobs import Job
+from demur.service.outcomes.monitor import Live, Monitor
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import InferenceCodec
 from demur.service.reviews.capture import Capture
@@ -27,7 +28,7 @@ def in_one_batch(model, *bodies):
     jobs = [Job(codec, {}, json.dumps(body).encode(), None, 0) for body in bodies]
     for job in jobs:
         batches.decode(model, job)
-    batches.answer(model, Capture(model, Settings(audit_share=1), {}), jobs)
+    batches.answer(model, Capture(model, Settings(audit_share=1), Live(Monitor("", ""))), jobs)
     return jobs
 
 

@@ -44,6 +44,7 @@ def candidates(column: NumberColumn, values: Floats, transform: str) -> list[Tar
         "missing": column.missing,
         "percent": column.percent,
         "unit": column.unit,
+        "seen": (low, high),
         "floor": low if at_low >= bound_share else 0.0 if low >= 0 else None,
         "cap": high if at_high >= bound_share else None,
         "piled": max(at_low, at_high, np.mean(values == np.median(values)) / 5) >= PILED_SHARE,

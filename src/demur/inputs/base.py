@@ -16,7 +16,7 @@ from demur.errors import DemurError, errors_at, quoted
 from demur.inputs.columns import Problem, Record, Rows, match_names, name_key
 from demur.inputs.encoding import Encoded
 from demur.inputs.instances import KEY
-from demur.io.images import Pixels, Window
+from demur.io.images import Photo, Pixels, Window
 from demur.io.tables.options import ReadOptions
 
 if TYPE_CHECKING:
@@ -290,6 +290,12 @@ class Input(Record):
         return [ReviewField(*field) for field in stored.items()][:MOST_EXTRA_FIELDS]
 
     def review_picture(self, stored: Json, file: bytes | None) -> tuple[Pixels, Window] | None:
+        return None
+
+    def image_size(self, file: bytes | None) -> tuple[int, int] | None:
+        """The width and height of a case's image, if it has one that can be read."""
+        with contextlib.suppress(DemurError):
+            return None if file is None else Photo(file).upright_size()
         return None
 
     def review_windows(self, stored: Json, file: bytes | None) -> Floats | None:

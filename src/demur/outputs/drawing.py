@@ -61,8 +61,8 @@ def with_maps(picture: Image.Image, maps: Mapping[str, Floats]) -> Image.Image:
 
 def coloured(values: Floats) -> tuple[Image.Image, float, float]:
     """A map's picture, and the values of its darkest and its brightest colour."""
-    low, high = np.quantile(values, [0.01, 0.99]).tolist()
-    grey = (255 * np.clip((values - low) / (high - low or 1), 0, 1)).astype(np.uint8)
+    low, high = np.nanquantile(values, [0.01, 0.99]).tolist()
+    grey = (255 * np.nan_to_num((values - low) / (high - low or 1)).clip(0, 1)).astype(np.uint8)
     return ImageOps.colorize(Image.fromarray(grey), "#2a1458", "#fde725", "#21918c"), low, high
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from pydantic import Field, PositiveFloat
 
 from demur.arrays import Flags, Floats
-from demur.errors import DemurError
+from demur.errors import DemurError, listed
 from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import BOX_MARGIN
@@ -90,7 +90,7 @@ class Joints(Layout):
         return with_joints(picture, answer["prediction"][:, :2] * scale, self.skeleton, ellipses)
 
     def review_view(self, case: ShownCase) -> Json:
-        answer, _, (left, top, side, _), radius = case
+        answer, (left, top, side, _), radius = case.answer, case.box, case.radius
         if answer:
             spread = np.hypot.reduce([answer[part] for part in PARTS if part in answer])
             matrices = [answer[n] for part in PARTS if (n := f"{part}_covariance") in answer]
@@ -111,6 +111,16 @@ class Joints(Layout):
         if (np.isnan(label[:, :2]).any(axis=1) & ~np.isnan(label).all(axis=1)).any():
             raise DemurError("a joint needs both its x and its y")
         return label
+
+    def check_fits_image(self, value: Any, size: tuple[int, int]) -> None:
+        places = np.array(value, float)[:, :2]
+        outside = np.ravel(((places < -1) | (places > np.add(size, 1))).any(axis=1))
+        if self.in_pixels and outside.any():
+            names = listed(itertools.compress(self.names, outside))
+            raise DemurError(
+                f"{names} would be outside the image of {size[0]} x {size[1]}; "
+                "leave out a joint that cannot be seen"
+            )
 
     def export(self, label: Floats, targets: Sequence[str], save: Save) -> Json:
         return {"joints": label} if self.in_pixels else super().export(label, targets, save)

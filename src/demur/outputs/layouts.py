@@ -39,6 +39,8 @@ class ShownCase(NamedTuple):
     """The part of any picture that is shown."""
     radius: float
     """Of an ellipse, in standard deviations."""
+    label: Floats | None
+    """What it was corrected to."""
 
 
 class Layout(Record):
@@ -154,11 +156,11 @@ class Layout(Record):
         raise NotImplementedError
 
     def read_form(self, form: Mapping[str, str], targets: Sequence[NumberColumn]) -> Any:
-        """What a reviewer typed, as `read_label` takes it, or None."""
+        """What a reviewer typed, as `read_label` takes it, or None. The page writes 1,234.5."""
         values = np.empty((self.count, len(targets)))
         for site, at in np.ndindex(values.shape):
             cell = form.get(f"value-{site}-{at}", "").strip()
-            values[site, at] = targets[at].read(cell)
+            values[site, at] = targets[at].read(cell, ".")
             if cell and math.isnan(values[site, at]):
                 raise DemurError(f"{quoted(cell)} is not a number")
         return None if np.isnan(values).all() else values.reshape(*self.axes, -1).tolist()
@@ -173,6 +175,9 @@ class Layout(Record):
         if label.shape != shape:
             raise DemurError(f"value must be {list(shape)} numbers, with null for any not known")
         return label.reshape(self.count, -1)
+
+    def check_fits_image(self, value: Any, size: tuple[int, int]) -> None:
+        """Raises if a label, which `read_label` has taken, cannot be of an image of that size."""
 
     def export(self, label: Floats, targets: Sequence[str], save: Save) -> Json:
         """A label's cells, in a table that training reads."""

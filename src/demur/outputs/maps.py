@@ -9,6 +9,7 @@ from PIL import Image
 from pydantic import Field, PositiveInt
 
 from demur.arrays import Floats
+from demur.errors import DemurError
 from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import from_base64
@@ -45,6 +46,8 @@ class Map(Layout):
 
     def review_view(self, case: ShownCase) -> Json:
         maps = {TITLES[n]: case.answer[n].reshape(self.shape) for n in TITLES if n in case.answer}
+        if case.label is not None:
+            maps["Correction"] = case.label.reshape(self.shape)
         return {"maps": [{"title": title} | _coloured(values) for title, values in maps.items()]}
 
     def read_form(self, form: Mapping[str, str], targets: Sequence[NumberColumn]) -> Any:
@@ -52,7 +55,7 @@ class Map(Layout):
 
     def read_label(self, value: Any, targets: Sequence[NumberColumn], complete: bool) -> Floats:
         if isinstance(value, Mapping):
-            stored = read_map(from_base64(str(value.get("b64", ""))))
+            stored = _stored(value)
         else:
             stored = super().read_label(value, targets, complete)
             if not self.depth:
@@ -60,11 +63,28 @@ class Map(Layout):
             stored = stored.reshape(self.shape)
         return at_size(stored, self.shape, targets[0]).reshape(-1, 1)
 
+    def check_fits_image(self, value: Any, size: tuple[int, int]) -> None:
+        """A file of another size is resampled, which is right only if it shows the same view."""
+        if not isinstance(value, Mapping) or (shape := _stored(value).shape) == self.shape:
+            return
+        height, width = shape
+        if abs(width * size[1] / (height * size[0]) - 1) > 0.02 or 2 * width < min(
+            self.width, size[0]
+        ):
+            raise DemurError(
+                f"the map is {width} x {height}; give one of {self.width} x {self.height}, "
+                f"or in the shape of the image, {size[0]} x {size[1]}"
+            )
+
     def export(self, label: Floats, targets: Sequence[str], save: Save) -> Json:
         if not self.depth:
             return super().export(label, targets, save)
         np.save(file := io.BytesIO(), label.astype(np.float32))
         return {targets[0]: save("npy", file.getvalue())}
+
+
+def _stored(value: Mapping[str, Any]) -> np.ndarray:
+    return read_map(from_base64(str(value.get("b64", ""))))
 
 
 def _coloured(values: Floats) -> Json:

@@ -2,7 +2,6 @@
 
 import functools
 import http.server
-import os
 import threading
 
 import numpy as np
@@ -11,37 +10,11 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.figures import instance, room, saved, scene
-from tests.helpers import ORDINARY, WILD, call, defer, review, with_reviews
+from tests.helpers import ORDINARY, WILD, call, decide, defer, review, with_reviews
+from tests.service.reviews.pages import picture, press, sign_in
 
 API_KEY, REVIEW_KEY = "a" * 20, "r" * 20
 HOSTILE = "<img src=x onerror=alert(1)>{{7*7}}"
-
-
-@pytest.fixture
-def page(browser):
-    page, faults = browser.new_page(viewport={"width": 1_100, "height": 760}), []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("dialog", lambda dialog: faults.append(dialog.message))
-    page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
-    page.set_default_timeout(10_000)
-    yield page
-    assert not faults
-
-
-def press(page, key):
-    with page.expect_navigation():
-        page.keyboard.press(key)
-
-
-def sign_in(page, server, name="Ada"):
-    page.goto(f"{server.url}/review")
-    page.keyboard.type(name)
-    press(page, "Enter")
-
-
-def picture(page, name):
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
 def test_cases_are_decided_from_the_keyboard(folder, tmp_path, page):
@@ -54,13 +27,13 @@ def test_cases_are_decided_from_the_keyboard(folder, tmp_path, page):
         assert page.locator("#inputs tr.odd td").first.inner_text() == "speed_kmh"
         expect(page.locator("#inputs .flag")).to_have_text(["Above the training data"])
         assert page.locator("svg.interval").bounding_box()["width"] > 300
-        page.keyboard.type("c1,234")
+        page.keyboard.type("c12x")
         press(page, "Enter")
-        expect(page.get_by_role("alert")).to_contain_text("1,234")
+        expect(page.get_by_role("alert")).to_contain_text("12x")
         page.keyboard.press("Escape")
         press(page, "a")
         assert review(server, ids[0])["status"] == "open"
-        page.locator(".value").fill("412.5")
+        page.locator(".value").fill("112.5")
         press(page, "Enter")
 
         expect(page.locator("h1")).to_contain_text(HOSTILE)
@@ -72,7 +45,7 @@ def test_cases_are_decided_from_the_keyboard(folder, tmp_path, page):
         expect(page.get_by_role("alert")).to_contain_text("No case is waiting")
         decided = [review(server, review_id) for review_id in ids]
         assert [case["status"] for case in decided] == ["corrected", "rejected", "accepted"]
-        assert (decided[0]["value"], decided[0]["reviewer"]) == (412.5, HOSTILE)
+        assert (decided[0]["value"], decided[0]["reviewer"]) == (112.5, HOSTILE)
 
 
 def test_an_audit_hides_the_answer_and_feeds_the_overview(folder, tmp_path, page):
@@ -85,11 +58,27 @@ def test_an_audit_hides_the_answer_and_feeds_the_overview(folder, tmp_path, page
         assert page.locator("svg, [value=accept]").count() == 0
         page.keyboard.type("99")
         press(page, "Enter")
+        page.goto(f"{server.url}/review")
+        expect(page.locator(".promise .box")).to_contain_text("too few outcomes")
         call(
             server, "/v1/reviews/labels", {"labels": [{"key": at, "value": 99} for at in range(20)]}
         )
         page.goto(f"{server.url}/review")
-        expect(page.locator(".audits .warning")).to_contain_text("21 checks have a real value")
+        expect(page.locator(".promise .warning")).to_contain_text("refuted its coverage")
+        expect(page.locator(".promise")).to_contain_text("21 checks have a real value")
+        labels = [{"key": at, "value": 99} for at in range(20, 30)]
+        defer(server, [ORDINARY | {"key": 30}])
+        call(server, "/v1/reviews/labels", {"labels": [*labels, {"key": 30, "value": 99}]})
+        defer(server, [ORDINARY] * 5)
+        page.reload()
+        expect(page.locator(".promise .warning")).to_contain_text("is in force")
+        expect(page.locator(".promise figcaption")).to_have_text(
+            ["Inside the interval", "Deferred"]
+        )
+        assert page.locator(".promise .adjusted").count()
+        periods = call(server, "/v1/reviews/trend").json()["periods"]
+        assert [sum(p[name] for p in periods) for name in ("predictions", "outcomes")] == [37, 32]
+        assert {p["coverage"] for p in periods if p["outcomes"]} == {0}
         picture(page, "overview")
 
 
@@ -107,6 +96,24 @@ def test_a_joint_is_dragged_and_a_map_is_uploaded(pictures, tmp_path, page):
         press(page, "n")
         assert page.locator("#pose ellipse").count() == 7
         frame, head = page.locator("#pose").bounding_box(), page.locator("#pose circle").first
+        page.locator("#pose circle").nth(1).press("ArrowLeft")
+        page.click("#reset")
+        # Past the edge, a joint stays in the image and in sight.
+        page.locator("#pose circle").nth(6).hover()
+        page.mouse.down()
+        page.mouse.move(
+            frame["x"] + frame["width"] + 300, frame["y"] + frame["height"] + 40, steps=3
+        )
+        page.mouse.up()
+        x, y = (float(page.input_value(f"[name=value-6-{axis}]")) for axis in (0, 1))
+        place = page.locator("#pose circle").nth(6).bounding_box()
+        assert x <= image.width and y <= image.height and place["x"] < frame["x"] + frame["width"]
+        expect(page.locator("#pose text").nth(6)).to_be_visible()
+        whole = page.get_attribute("#pose", "viewBox").split()
+        page.get_by_text("Zoom in").click()
+        assert float(page.get_attribute("#pose", "viewBox").split()[2]) < 0.6 * float(whole[2])
+        page.get_by_text("Zoom out").click()
+        page.locator("#pose circle").nth(6).press("Delete")
         head.hover()
         page.mouse.down()
         page.mouse.move(frame["x"] + frame["width"] / 2, frame["y"] + frame["height"] / 2, steps=3)
@@ -119,8 +126,20 @@ def test_a_joint_is_dragged_and_a_map_is_uploaded(pictures, tmp_path, page):
         np.testing.assert_allclose(case["value"][0], np.add(box[:2], np.divide(box[2:], 2)), atol=2)
         assert moved[3, 0] > 5 and not moved[[1, 2, 4, 5, 6]].any()
 
+        following = page.url
+        page.locator("#last a").click()
+        assert float(head.get_attribute("cx")) == pytest.approx(case["value"][0][0])
+        outside = [[-50, 9], *case["value"][1:]]
+        refused = decide(server, pose, "correct", "Ada", value=outside, amend=True)
+        assert "outside the image" in refused.json()["error"]
+        page.goto(following)
+
         assert page.locator(".maps img").count() == 3
         picture(page, "depth")
+        Image.fromarray(depths.T.astype(np.uint16)).save(tmp_path / "map.png")
+        page.set_input_files("#map-file", tmp_path / "map.png")
+        page.click("[value=correct]")
+        expect(page.get_by_role("alert")).to_contain_text("in the shape of the image")
         Image.fromarray(depths.astype(np.uint16)).save(tmp_path / "map.png")
         page.set_input_files("#map-file", tmp_path / "map.png")
         expect(page.locator("[name=map]")).not_to_have_value("")
