@@ -19,10 +19,10 @@ from PIL import Image, ImageOps
 
 from demur.service import batches
 from demur.service.jobs import Job
+from demur.service.outcomes.monitor import Live, Monitor
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import DTYPES, JSON_LENGTH, InferenceCodec, pack_string
 from demur.service.reviews.capture import Capture
-from demur.service.outcomes.monitor import Live, Monitor
 from demur.service.settings import Settings
 from tests.figures import saved, scene
 from tests.helpers import ORDINARY, with_reviews
