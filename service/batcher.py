@@ -27,8 +27,10 @@ from demur.service.worker import Worker
 if TYPE_CHECKING:
     from demur.service.reviews.writer import ReviewWriter
 
-# The most that the event loop decodes itself: of one request, and in one turn.
-INLINE_BODY_BYTES, INLINE_TURN_BYTES = 16 << 10, 64 << 10
+# The most that the event loop decodes itself in one turn.
+INLINE_BYTES = 64 << 10
+# Behind a longer queue, a request waits as its body, since its rows take many times as much.
+DECODED_QUEUE_BYTES = 1 << 20
 # What a waiting request costs beyond its body, which also bounds how many can wait.
 REQUEST_BYTES = 2 << 10
 
@@ -55,7 +57,7 @@ class Batcher:
         self._packed = PackedCodec(model)
         self._most_body, self._memory = settings.max_body_bytes, memory
         self._rows = warm_up(model)
-        self._inline_bytes = min(INLINE_BODY_BYTES, model.manifest.input.inline_bytes)
+        self._inline_bytes = model.manifest.input.inline_bytes
         self._arrivals: list[Job] = []
         self._queue: collections.deque[Job] = collections.deque()
         self._worker = Worker(model, capture, memory, self._rows.queued)
@@ -119,7 +121,7 @@ class Batcher:
 
     def _dispatch(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
-        started, small, rows, budget = time.perf_counter(), [], 0, INLINE_TURN_BYTES
+        started, small, rows, budget = time.perf_counter(), [], 0, INLINE_BYTES
         for job in arrivals:
             if (size := len(job.body)) > self._inline_bytes or size > budget:
                 self._enqueue(job)
@@ -144,8 +146,8 @@ class Batcher:
         if (error := self._admit(job.headers, len(job.body))) is not None:
             job.caller.reply(self.reject(error))
             return
-        if job.request is not None and job.request.problems:
-            # Invalid rows can take far more memory than their body, so they are read again later.
+        # Invalid rows can take a thousand times their body, so those never wait decoded.
+        if job.request and (job.request.problems or self.queued_bytes > DECODED_QUEUE_BYTES):
             job.request = None
         self._queue.append(job)
         self._memory.queued[self._name] += _size(job)
