@@ -133,9 +133,7 @@ class Capture:
         stem = _digest(*(part.encode() for part in self._identity), run)
         window = b"" if rows.windows is None else rows.windows[row].tobytes()
         # The common start keeps one run's cases together in the index.
-        return (stem[:6] + _digest(stem, key.encode(), window, rows.values[row].tobytes())).hex()[
-            :31
-        ]
+        return (stem[:6] + _digest(stem, key.encode(), window, rows.content(row))).hex()[:31]
 
 
 def audit_key(identifier: str) -> str:

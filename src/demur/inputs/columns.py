@@ -230,6 +230,11 @@ class Rows:
         windows = None if self.windows is None else self.windows[start:stop]
         return Rows(self.values[start:stop], problems, windows)
 
+    def content(self, row: int) -> bytes:
+        """The same for the same values. The bytes of an array of objects are only addresses."""
+        values = self.values[row]
+        return repr(list(values)).encode() if values.dtype == object else bytes(values.tobytes())
+
 
 def as_instance(
     columns: Sequence[Column], values: Sequence[float]
