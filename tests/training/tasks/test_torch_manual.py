@@ -188,7 +188,8 @@ def test_an_image_with_a_table_goes_round_the_review_loop(made, served, tmp_path
     outputs = call(served, "/v2/models/flat/infer", body).json()["outputs"]
     assert outputs[0]["data"] == pytest.approx([own], rel=1e-5)
 
-    signed_in = {"Cookie": "demur_reviewer=ada:"}
+    cookie = call(served, "/review/sign-in", b"name=Ada").headers["set-cookie"]
+    signed_in = {"Cookie": cookie.partition(";")[0]}
     page = call(served, f"/review/{result.review_id[0]}", headers=signed_in).body.decode()
     assert "data:image/jpeg" in page and "<b>900.0</b>" in page
     assert decide(served, result.review_id[0], "correct", value=3).status == 200
