@@ -1,7 +1,6 @@
 """A user's own torch Dataset, with their own module or without one."""
 
 import contextlib
-import functools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -19,21 +18,22 @@ from demur.inputs.instances import KEY
 from demur.inputs.named import NamedImageInput, NamedInput, Part
 from demur.inputs.tensors import TensorInput, as_numpy
 from demur.manifest import Manifest, Target
-from demur.models.bodies import SMALL_INPUT, Signature
+from demur.models.bodies import SMALL_INPUT, Body, Signature
 from demur.outputs.joints import Joints
 from demur.outputs.layouts import Numbers
+from demur.text.numbers import number
 from demur.training.data.labelled import Labelled
 from demur.training.data.loader import LoadedTable
 from demur.training.options import FitOptions
 from demur.training.tasks import dataset_targets, transforms
 from demur.training.tasks.base import SAMPLE_ROWS, row_hash
-from demur.training.tasks.index_bounds import index_bounds
+from demur.training.tasks.given_errors import mean_errors
 from demur.training.tasks.items import Items, Key, is_image, table_items
-from demur.training.tasks.module import ModuleTask, UserModule
+from demur.training.tasks.module import ModuleTask, UserModule, WrongInput
 from demur.training.tasks.module_images import image_input, pixels_for
 from demur.training.tasks.table import TableTask
 
-BYTES_AT_ONCE = 4 << 20
+BYTES_AT_ONCE, PROBED_ROWS = 4 << 20, 16
 # More targets than this would make an ensemble's evidence large and its pilot fit slow.
 MOST_TABLE_TARGETS = 64
 # A longer sequence of ids has one value throughout in the model's example.
@@ -86,6 +86,8 @@ class DatasetTask(ModuleTask):
         with _same_draws():
             if isinstance(using, FitOptions):
                 self._connect(signature, using)
+                if user is not None and user.trained:
+                    self._check_precision(user)
                 self._describe_tensors()
             self._survey(is_new)
 
@@ -179,34 +181,64 @@ class DatasetTask(ModuleTask):
         self.input = kind(parts=tuple(parts)) if len(parts) > 1 else parts[0]
 
     def _connect(self, signature: Signature, options: FitOptions) -> None:
-        """One input goes as float32, unless the module takes it only in its own type."""
+        """One input goes as float32, unless the module does better with it in its own type."""
         pixels = None if signature.image is None else pixels_for(self.user, options)
-        own = self._parts
+
+        def error_with(parts: list[Part]) -> float:
+            self._set_parts(parts)
+            try:
+                self.connect(signature, pixels, options)
+            except WrongInput:
+                return math.inf
+            return float(mean_errors(*self._some_predictions()).sum()) if self.wraps else 0
+
         if isinstance(self.input, TensorInput) and self.input.dtype != "float32":
-            self._set_parts([self.input.model_copy(update={"dtype": "float32"})])
-            with contextlib.suppress(DemurError):
-                return self.connect(signature, pixels, options)
-            self._set_parts(own)
-        return self.connect(signature, pixels, options)
+            own = self._parts
+            floats: list[Part] = [self.input.model_copy(update={"dtype": "float32"})]
+            # A module may take both, and scale only bytes. Rounding must not decide.
+            error = error_with(floats)
+            is_own = error == math.inf or (error and error_with(own) < 0.99 * error)
+            self._set_parts(own if is_own else floats)
+        self.connect(signature, pixels, options)
+
+    def _some_predictions(self) -> tuple[Floats, Floats]:
+        return self.predictions_and_truth(self.numbers[:PROBED_ROWS])
+
+    @torch.no_grad()
+    def _check_precision(self, user: UserModule) -> None:
+        """The graph is float32, which loses the seconds of a Unix time, say."""
+        rows = self.numbers[:PROBED_ROWS]
+        batches = self._items.read(rows, self._keys)[0]
+        doubles = [at for at, b in enumerate(batches) if getattr(b[0], "dtype", None) == np.float64]
+        if not doubles or "prediction" not in self.body.signature.roles:
+            return
+        arguments = self.body.arguments(self.examples(rows))
+        for at in doubles:
+            arguments[at] = torch.from_numpy(np.stack(batches[at])).reshape(arguments[at].shape)
+        try:
+            theirs = Body(user.copy(), self.body.signature).outputs(arguments)["prediction"]
+        except (RuntimeError, ValueError):
+            # It does not take float64, so its callers convert too.
+            return
+        predicted, truth = self._some_predictions()
+        exact = theirs.double().numpy().reshape(truth.shape)
+        change, error = mean_errors(predicted, exact), mean_errors(exact, truth)
+        if (lost := change > 0.1 * error).any() and error[lost].all():
+            raise DemurError(
+                f"in float32, the module's predictions would change by {number(change.max())}; "
+                "centre its large numbers, or wrap its ONNX file, which may keep float64"
+            )
 
     def _describe_tensors(self) -> None:
-        count = min(len(self), 4 * self.rows_at_once, 256)
-        read = self.read(np.linspace(0, len(self) - 1, count).astype(int))[0]
-        samples = list(self.input.encode(read).inputs.values())
-
-        @torch.no_grad()
-        def run(at: int, row: np.ndarray) -> None:
-            rows = [row if place == at else sample[0] for place, sample in enumerate(samples)]
-            # Two rows, since a module may squeeze a batch of one away.
-            pairs = {str(n): torch.from_numpy(np.stack([r, r])) for n, r in enumerate(rows)}
-            self.body.call(self.body.arguments(pairs))
-
-        parts = list(self._parts)
-        for at, (part, sample) in enumerate(zip(parts, samples, strict=True)):
-            if isinstance(part, TensorInput):
-                bounds = index_bounds(functools.partial(run, at), sample) if self.user else ()
-                parts[at] = part.model_copy(update={"bounds": bounds, "typical": _typical(sample)})
-        self._set_parts(parts)
+        samples = self.sample_inputs()
+        self._set_parts(
+            [
+                p.model_copy(update={"typical": _typical(rows)})
+                if isinstance(p, TensorInput)
+                else p
+                for p, rows in zip(self.bounded(self._parts, samples), samples, strict=True)
+            ]
+        )
 
     def _survey(self, is_new: bool) -> None:
         """Reads every item now, so that a bad one is not found an hour into the fit."""

@@ -4,8 +4,10 @@ A module may cast, slice or shift its input before it looks anything up, so its 
 not say which element may have which value. Torch does say when an index is out of range.
 """
 
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -16,16 +18,28 @@ FAR, MOST_HALVINGS = 10**9, 64
 _ABOUT_AN_INDEX = re.compile("index|indices|class values", re.IGNORECASE)
 
 
-def index_bounds(run: Callable[[np.ndarray], object], sample: np.ndarray) -> Bounds:
-    """`run` calls the module with one row of this input, and `sample[0]` is one that it takes."""
-    if sample.dtype == bool:
+def index_bounds(
+    call: Callable[[list[np.ndarray]], object], samples: Sequence[np.ndarray], at: int
+) -> Bounds:
+    """Of the input `at`. `call` takes one row of each input, and `samples` has rows of each."""
+    if (sample := samples[at]).dtype == bool:
         return ()
-    low, high = (sign * _Search(run, sample[0], sign).limits() for sign in (-1, 1))
+
+    def run(beside: list[np.ndarray], row: np.ndarray) -> None:
+        call([*beside[:at], row, *beside[at + 1 :]])
+
+    found = np.full((2, sample[0].size), np.nan)
+    # In the first row, a mask or a length may keep some elements from being looked up.
+    choices = [[each[0] for each in samples]]
+    if len(samples) > 1:
+        choices += ([pick(each, axis=0) for each in samples] for pick in (np.max, np.min))
+    for beside, (ends, sign) in itertools.product(choices, zip(found, (-1, 1), strict=True)):
+        if len(free := np.flatnonzero(np.isnan(ends))):
+            search = _Search(functools.partial(run, beside), sample[0], sign)
+            ends[free] = sign * search.limits(free)[free]
     whole = ~(sample.reshape(len(sample), -1) % 1).any(axis=0)
-    ends = (np.where(whole, np.trunc(end) + 0, end).tolist() for end in (low, high))
-    bounds = tuple(
-        (None if a != a else a, None if b != b else b) for a, b in zip(*ends, strict=True)
-    )
+    pairs = np.where(whole, np.trunc(found) + 0, found).T.tolist()
+    bounds = tuple((None if a != a else a, None if b != b else b) for a, b in pairs)
     return bounds if len(set(bounds)) > 1 else bounds[: bounds[0] != (None, None)]
 
 
@@ -37,10 +51,11 @@ class _Search:
         self._start = sign * row.ravel().astype(np.float64)
         self._far: float = FAR if row.dtype != np.uint8 else 255 * (sign > 0)
 
-    def limits(self) -> Floats:
-        """The largest value of each element, or NaN. Elements with one limit are found at once."""
-        found, free = np.full(self._row.size, np.nan), np.arange(self._row.size)
-        while len(free) and self._fails(free, self._far):
+    def limits(self, free: Indices) -> Floats:
+        """Each of these elements' largest value, or NaN. Those with one limit are found at once."""
+        found = np.full(self._row.size, np.nan)
+        # If the row fails as it is, it says nothing about them.
+        while len(free) and self._fails(free, self._far) and not self._fails(free, -np.inf):
             good, bad = self._start[free].min(), self._far
             for _ in range(MOST_HALVINGS):
                 middle = float(np.asarray(self._sign * (good + bad) / 2).astype(self._row.dtype))
@@ -65,7 +80,8 @@ class _Search:
     def _fails(self, elements: Indices, value: float) -> bool:
         row = self._row.flatten()
         raised = elements[self._start[elements] < value]
-        row[raised] = self._sign * value
+        if len(raised):
+            row[raised] = self._sign * value
         try:
             self._run(row.reshape(self._row.shape))
         except IndexError:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError, one_line
+from demur.inputs.named import Part
+from demur.inputs.tensors import TensorInput
 from demur.manifest import Target
 from demur.models.bodies import HEATMAPS, Body, Extracted, FrozenBody, Signature
 from demur.models.tensors import BodyTrunk, GivenTrunk, HeatmapTrunk, TensorTrunk
@@ -21,15 +23,20 @@ from demur.models.vision import Pixels
 from demur.outputs.joints import Joints
 from demur.outputs.maps import Map
 from demur.outputs.units import Units
-from demur.text.numbers import number
 from demur.training.options import FitOptions
 from demur.training.tasks import dataset_targets, module_outputs
 from demur.training.tasks.base import SAMPLE_ROWS, Architecture, Recipe
+from demur.training.tasks.given_errors import mean_errors, worse_than_a_constant
+from demur.training.tasks.index_bounds import index_bounds
 from demur.training.tasks.tensors import TensorTask
 
 # What a wrapped module gives for each row is kept, up to this, so that it runs only once.
 MOST_KEPT_BYTES = 2 << 30
 HEATMAP_MEMBERS = 4
+
+
+class WrongInput(DemurError):
+    """The module does not take what it was given."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,11 @@ class UserModule:
         return sum(p.default is p.empty for p in needed) == 2
 
     def copy(self) -> nn.Module:
-        """The caller's own is left as it was."""
+        """In its own precision. The caller's own is left as it was."""
         # Weight normalisation leaves computed tensors on a layer, which deepcopy refuses.
         fields = (value for layer in self.module.modules() for value in vars(layer).values())
         computed = {id(v): v.detach().cpu().clone() for v in fields if isinstance(v, Tensor)}
-        return copy.deepcopy(self.module, computed).cpu().float().eval()
+        return copy.deepcopy(self.module, computed).cpu().eval()
 
 
 class ModuleTask(TensorTask):
@@ -84,12 +91,14 @@ class ModuleTask(TensorTask):
         if self.user is None:
             self.body = Body(None, signature, pixels)
             return
-        body = Body(self.user.copy(), signature, pixels, isinstance(self.layout, Map))
+        body = Body(self.user.copy().float(), signature, pixels, isinstance(self.layout, Map))
         example = self.examples(np.arange(min(len(self), 8)))
         with self.blaming_the_module(body.arguments(example)), torch.no_grad():
             output = body.call(body.arguments(example))
         roles = module_outputs.roles_of(output, options.output, self.wraps)
         body.signature, self.body = signature._replace(roles=roles), body
+        with self.blaming_the_module(body.arguments(example)):
+            module_outputs.check_rows_apart(body, example)
         if not self.wraps:
             return
         joints = self.layout.count * isinstance(self.layout, Joints)
@@ -103,6 +112,28 @@ class ModuleTask(TensorTask):
                     )
             self.body = FrozenBody(body, example, joints)
 
+    def sample_inputs(self) -> list[np.ndarray]:
+        """Rows of each input, from all over the data."""
+        count = min(len(self), 4 * self.rows_at_once, 256)
+        read = self.read(np.linspace(0, len(self) - 1, count).astype(int))[0]
+        return list(self.input.encode(read).inputs.values())
+
+    def bounded(self, parts: Sequence[Part], samples: list[np.ndarray]) -> list[Part]:
+        """With the values that the module's embeddings take."""
+
+        @torch.no_grad()
+        def call(rows: list[np.ndarray]) -> None:
+            # Two rows, since a module may squeeze a batch of one away.
+            pairs = {str(n): torch.from_numpy(np.stack([r, r])) for n, r in enumerate(rows)}
+            self.body.call(self.body.arguments(pairs))
+
+        return [
+            part.model_copy(update={"bounds": index_bounds(call, samples, at)})
+            if isinstance(part, TensorInput) and self.user
+            else part
+            for at, part in enumerate(parts)
+        ]
+
     def fit_options(self, given: FitOptions) -> FitOptions:
         if self.wraps:
             module_outputs.check_options(given)
@@ -115,20 +146,23 @@ class ModuleTask(TensorTask):
         if not self.wraps:
             return super().prepare(rows, groups, options)
         found = self._extract(rows[:2])
-        self._check_prediction(found["prediction"])
         if len(self) * sum(part[0].nbytes for part in found.values()) <= MOST_KEPT_BYTES:
             self._kept = {n: p.new_empty(len(self), *p.shape[1:]) for n, p in found.items()}
             self._is_kept = np.zeros(len(self), bool)
+        sample = rows[: min(SAMPLE_ROWS, 16 * self.rows_at_once)]
+        self.targets = self._error_scales(*self.predictions_and_truth(sample))
+        return None
+
+    def predictions_and_truth(self, rows: Indices) -> tuple[Floats, Floats]:
+        """A wrapped module's, both relative to each row's window if it has one."""
         predictions, truths = [], []
-        for part in self.parts(rows[: min(SAMPLE_ROWS, 16 * self.rows_at_once)]):
-            found = self._extracted(part)
+        for found in map(self._extracted, self.parts(rows)):
+            self._check_prediction(found["prediction"])
             module_outputs.check_outputs(found, self.layout.count, len(self.target_names))
             truths.append(found["truth"].numpy())
             predictions.append(found["prediction"].numpy().reshape(truths[-1].shape))
         origin, unit = self.frame()
-        predicted = (np.concatenate(predictions) - origin) / unit
-        self.targets = self._error_scales(predicted, np.concatenate(truths))
-        return None
+        return (np.concatenate(predictions) - origin) / unit, np.concatenate(truths)
 
     def frame(self) -> Floats:
         """[2, targets]: the origin and the unit of the truth, in the terms of the prediction."""
@@ -180,7 +214,7 @@ class ModuleTask(TensorTask):
                 f"{str(a.dtype).removeprefix('torch.')} {list(a.shape[1:])}" for a in arguments
             )
             why = one_line(error)
-            raise DemurError(f"the module must take a batch of {given}: {why}") from error
+            raise WrongInput(f"the module must take a batch of {given}: {why}") from error
 
     def _extracted(self, rows: Indices) -> Extracted:
         if self._kept is None:
@@ -215,20 +249,11 @@ class ModuleTask(TensorTask):
 
     def _error_scales(self, predicted: Floats, truth: Floats) -> list[Target]:
         """A power of two near the usual error: dividing by it and multiplying back is exact."""
-        truth = np.ma.masked_invalid(truth)
-        errors, spreads = (
-            np.ma.masked_invalid(np.abs(truth - guess)).reshape(-1, truth.shape[-1]).mean(axis=0)
-            for guess in (predicted, truth.mean(axis=0))
-        )
-        if not (usual := errors.filled(0)).all():
+        if not (usual := mean_errors(predicted, truth)).all():
             raise DemurError(
                 "the module makes no errors here; give rows that it was not trained on"
             )
-        if (ratio := float(np.median(usual / spreads.clip(1e-30).filled(np.inf)))) > 1.5:
-            self._warning = (
-                f"\nThe module's errors are {number(ratio)} times those of a constant. "
-                "Check that it gets its usual input, and answers in the targets' units."
-            )
+        self._warning = worse_than_a_constant(predicted, truth)
         usual = np.full_like(usual, usual.max()) if isinstance(self.layout, Joints) else usual
         if self._trunk_kind is GivenTrunk:
             # Nothing is fitted, so the scales only have to weigh one target against another.

@@ -134,7 +134,10 @@ class ModuleImageTask(ModuleTask, ImageTask):
         stacked = isinstance(self.input, NamedImageInput)
         pixels = pixels_for(user, options, stretched=not user.trained)
         self.connect(Signature(image=0, stacked=stacked), pixels, options)
-        if not (self.wraps or stacked):
+        if stacked:
+            parts = self.bounded(self.input.parts, self.sample_inputs())  # type: ignore[attr-defined]
+            self.input = NamedImageInput(parts=tuple(parts))  # type: ignore[assignment]
+        elif not self.wraps:
             with torch.no_grad():
                 maps = _Stages(self.body)(self.body.arguments(self.examples(np.arange(1)))[0])
             self._stages = maps if all(part.ndim == 4 for part in maps) else ()

@@ -1,6 +1,6 @@
 """What each of a user's module's outputs is, and which method a distribution among them implies."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from demur.errors import DemurError, listed, quoted, suggestion
 from demur.methods import METHODS
-from demur.models.bodies import HEATMAPS, parts_of
+from demur.models.bodies import HEATMAPS, Body, parts_of
+from demur.models.trunks import Inputs, each
 from demur.training.options import FitOptions
 
 Roles = tuple[str | None, ...]
@@ -89,8 +90,8 @@ def check_outputs(found: Mapping[str, Tensor], sites: int, targets: int) -> None
     prediction = found["prediction"]
     is_joint = bool(found.keys() & set(MATRICES))
     for name in PARAMETERS.keys() & found.keys():
-        each = targets**2 if name in MATRICES else 1 if is_joint else targets
-        if found[name].numel() != len(prediction) * sites * each:
+        size = targets**2 if name in MATRICES else 1 if is_joint else targets
+        if found[name].numel() != len(prediction) * sites * size:
             raise DemurError(
                 f"the module's {name} is {list(found[name].shape[1:])}, which does not go with a "
                 f"prediction of {list(prediction.shape[1:])}"
@@ -99,6 +100,27 @@ def check_outputs(found: Mapping[str, Tensor], sites: int, targets: int) -> None
             raise DemurError(
                 f"the module's {name} can be {least:.3g}, and must be above {LEAST[name]}; check "
                 "the order in `output`, and apply any softplus or exp inside the module"
+            )
+
+
+@torch.no_grad()
+def check_rows_apart(body: Body, example: Inputs) -> None:
+    """The service batches its callers' rows, so no row may change another's answer."""
+
+    def outputs(rows: Tensor) -> Iterable[Tensor]:
+        return body.outputs(body.arguments(each(example, lambda tensor: tensor[rows]))).values()
+
+    rows = torch.arange(count := len(body.arguments(example)[0]))
+    for one, other in zip(outputs(rows), outputs(rows.clamp(min=count - 1)), strict=True):
+        if len(one) != count:
+            continue
+        one, last = one.double().nan_to_num(), other[-1].double().nan_to_num()
+        slack = 1e-3 * (one - one[-1]).abs().max() + 1e-5 * one.abs().max()
+        if (one[-1] - last).abs().max() > slack:
+            raise DemurError(
+                "the module's output for a row depends on the rest of its batch, or on chance; "
+                "look for a layer without batch_first=True, or a batch norm without running "
+                "statistics"
             )
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from PIL import Image
 from scipy.stats import spearmanr
 from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
@@ -13,11 +14,14 @@ from torch.utils.data import (
     SubsetRandomSampler,
     TensorDataset,
 )
+from torchvision.transforms import v2
 
 import demur
+from demur.io.tables.options import ReadOptions
 from demur.local_server import local_server
-from demur.training.options import FitOptions
+from demur.training.options import ColumnOptions, FitOptions
 from demur.training.tasks.datasets import DatasetTask
+from demur.training.tasks.detect import open_for_training
 from demur.training.tasks.module import UserModule
 from tests.helpers import assert_same_answers, call, plane
 
@@ -229,6 +233,62 @@ BAG = ("ids", "int64", ((0, 29),))
 def test_each_input_gets_its_name_its_type_and_its_embeddings_range(module, data, parts):
     found = DatasetTask([data], UserModule(module, True), (), FitOptions()).input
     assert [(p.name, p.dtype, p.bounds) for p in getattr(found, "parts", [found])] == parts
+
+
+def opened(module, inputs, targets):
+    return DatasetTask([(inputs, targets)], UserModule(module, True), (), FitOptions())
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula = formula
+
+    def forward(self, inputs):
+        return self.formula(inputs).sum(1)
+
+
+def test_a_module_gets_bytes_in_the_type_that_it_was_trained_with():
+    """Each takes both types, and gives other predictions for the wrong one."""
+    pixels = (IDS * 40).byte()
+    scaled, centred = Formula(v2.ToDtype(torch.float32, True)), Formula(lambda x: (x - 128) / 128)
+    assert opened(scaled, pixels, scaled(pixels) + WEIGHTS).input.dtype == "uint8"
+    assert opened(centred, pixels, centred(pixels.float()) + WEIGHTS).input.dtype == "float32"
+
+
+def test_a_module_that_float32_would_change_is_refused():
+    module, seconds = Formula(lambda x: x - 1.7e9), 1.7e9 + IDS.double()
+    with pytest.raises(demur.DemurError, match="in float32"):
+        opened(module, seconds, module(seconds) + WEIGHTS)
+    assert opened(nn.Linear(3, 1).double(), SHOP.double(), WEIGHTS).input.dtype == "float32"
+
+
+def test_a_module_that_mixes_its_rows_is_refused():
+    steps = nn.LSTM(1, 1)
+    for mixed in (lambda x: x - x.mean(0), lambda x: steps(x[..., None])[0]):
+        with pytest.raises(demur.DemurError, match="rest of its batch"):
+            opened(Formula(mixed), IDS.float(), WEIGHTS)
+
+
+def test_ids_that_the_first_row_masks_have_their_range_too():
+    class Masked(Words):
+        def forward(self, ids, length):
+            return self.bag(ids * (torch.arange(3) < length[:, None]))
+
+    ids, _ = opened(Masked(), (IDS, 1 + torch.arange(20) % 3), WEIGHTS).input.parts
+    assert ids.bounds == ((0, 29),)
+
+
+def test_a_column_beside_an_image_has_its_embeddings_range(tmp_path):
+    class Valuer(Words):
+        def forward(self, image, table):
+            return image.mean((1, 2, 3)) + self.bag(table[:, :1].long())[:, 0] + table[:, 1]
+
+    Image.new("RGB", (8, 8)).save(tmp_path / "flat.png")
+    rows = pl.DataFrame({"image": str(tmp_path / "flat.png"), "town": [1, 2], "area": 9, "y": 1})
+    module, options = UserModule(Valuer(), True), FitOptions(image_size=32, mean=0, std=1)
+    task = open_for_training(rows, module, ColumnOptions(), options, ReadOptions(), print)
+    assert [part.bounds for part in task.input.parts[1:]] == [((0, 29),), ()]
 
 
 @pytest.mark.parametrize("shape", [(24, 3), (24, 5), (136,)])
