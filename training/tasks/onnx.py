@@ -27,6 +27,7 @@ from demur.training.data.labelled import column_roles, read_for_training
 from demur.training.data.loader import LoadedTable, Say, load_with_corrections
 from demur.training.export import strip_notes
 from demur.training.options import ColumnOptions, TrainingOptions
+from demur.training.tasks.given_errors import worse_than_a_constant
 from demur.training.tasks.table import TableTask
 
 # One ONNX file holds at most 2 GB, and the wrapped one is stored in it as text.
@@ -69,10 +70,12 @@ class OnnxTask(TableTask):
         )
         if not asked.target:
             loaded.say(f"Predicting the last column, {listed(targets)}; --target names another.")
-        frame, beside = loaded.batch.frame, {*targets, *ignored, *split_by, *loaded.dates}
+        frame, beside = loaded.batch.frame, {*targets, *ignored, *loaded.dates}
         self._order = loaded.table.names
         with errors_at(model if isinstance(model, str | os.PathLike) else "the ONNX model"):
-            self._wrapped = _bound(_load(model), loaded, targets, beside, asked)
+            model = _load(model)
+            self._looks_up = any(node.op_type == "Gather" for node in model.graph.node)
+            self._wrapped = _bound(model, loaded, targets, beside, split_by, asked)
             fed = {name: feed for feed in self._wrapped.feeds for name in feed.columns}
             if dates := [name for name in loaded.dates if name.strip() in fed]:
                 raise DemurError(f"it reads {listed(dates)} as it is, so --date cannot apply")
@@ -86,7 +89,7 @@ class OnnxTask(TableTask):
         for feed in self._wrapped.feeds:
             if len(feed.columns) > 1:
                 loaded.say(f"The input {quoted(feed.name)} takes {listed(feed.columns, 50)}.")
-        named = {*names, *beside, *categorical, *numeric}
+        named = {*names, *beside, *split_by, *categorical, *numeric}
         if unread := [name for name in self._order if name not in named]:
             loaded.say(f"Left out {listed(unread)}, which your model does not read.")
         free_text = [name for name in texts if 2 * frame[name].n_unique() > len(frame)]
@@ -99,8 +102,19 @@ class OnnxTask(TableTask):
             d.name: _example(d, frame[name]) for d, name in zip(self._drafts, names, strict=True)
         }
 
+    def summary(self) -> str:
+        predictions = np.asarray(self.table.predictions)
+        return super().summary() + worse_than_a_constant(predictions, self.table.targets)
+
     def served_input(self) -> Input:
         known = {column.name: column for column in self.input.columns}
+        for feed in self._wrapped.feeds:
+            if self._looks_up and np.dtype(feed.dtype).kind == "i":
+                # An id is not like its neighbours, and ONNX reads -1 as an embedding's last row.
+                ids = (known[name] for name in feed.columns if name in known)
+                known |= {
+                    c.name: c.model_copy(update={"margin": 0}) for c in ids if c.kind == "number"
+                }
         predictions = [known.pop(name) for name in self.input.given]
         unused = {draft.name: draft for draft in self._drafts if draft.name not in known}
         columns = [
@@ -171,6 +185,7 @@ def _bound(
     loaded: LoadedTable,
     targets: Sequence[str],
     beside: set[str],
+    split_by: Sequence[str],
     asked: ColumnOptions,
 ) -> WrappedModel:
     """An input takes the column of its name. The others take the remaining columns in order."""
@@ -184,6 +199,9 @@ def _bound(
     taken = {t.name: [name] for t in inputs if t.width == 1 and (name := named[t.name])}
     rest = [tensor for tensor in inputs if tensor.name not in taken]
     free = [name for name in present if name not in beside and [name] not in taken.values()]
+    if sum(tensor.width or 0 for tensor in rest) != len(free):
+        # The column that names the groups is an input only if there is a place for it.
+        free = [name for name in free if name not in split_by]
     if (
         len(inputs) > 1
         and (absent := [t.name for t in rest if t.width == 1])

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnxmltools
 import pandas as pd
+import polars as pl
 import pytest
 import skl2onnx
 import torch
@@ -22,10 +23,10 @@ from sklearn.preprocessing import OneHotEncoder
 import demur
 from demur.cli import commands
 from demur.runtime.devices import cpu_session
-from demur.training.options import WrapOptions
-from demur.training.tasks import unaided
+from demur.training.options import FitOptions, WrapOptions
+from demur.training.tasks import pilot, unaided
 from demur.training.tasks.onnx import OnnxTask
-from tests.helpers import call, decide, plane, with_reviews
+from tests.helpers import call, decide, defer, plane, with_reviews
 
 # To the user's model, "oak" and "Oak" differ. The rows that demur gets have no "elm".
 WOODS = {"oak": 5.0, "Oak": -5.0, "pine": 0.0, "elm": 9.0}
@@ -82,6 +83,7 @@ def test_named_and_text_inputs_reach_the_model_as_they_were_sent(wrapped):
     assert set(model.predict(rows[rows["wood"] == "elm"]).reason) == {"novel"}
     assert 0.83 < demur.evaluate(model, planks(1_000, 3), quiet=True)["coverage"] < 0.97
     assert demur.evaluate(model, place / "new.csv", quiet=True)["basis"] == "held_out"
+    assert demur.compare(model, place / "m.onnx", rows, split_by="none", quiet=True)["passed"]
 
 
 def test_a_row_that_the_model_cannot_take_is_invalid_by_itself(wrapped):
@@ -112,8 +114,14 @@ def test_the_service_and_the_queue(wrapped):
         ]
         outputs = call(server, "/v2/models/m/infer", {"inputs": tensors}).json()["outputs"]
         assert outputs[0]["data"] == pytest.approx(theirs(rows))
+        keyed = rows[rows["wood"] == "elm"].reset_index(names="key").to_dict("records")
+        tries = [defer(server, some, {"Idempotency-Key": "run"}) for some in (keyed, keyed[::-1])]
+        assert tries[0] == tries[1][::-1]
+        graph = demur.load(place / "m.onnx").manifest.input.wrapped.graph.encode()
+        assert graph[:60] not in call(server, "/v1/models/m").body
         case = remote.review_id[rows["wood"].tolist().index("elm")]
         assert decide(server, case, "correct", value=12.5).status == 200
+    assert not any(graph[:60] in file.read_bytes() for file in place.glob("r.db*"))
     line = f"reviews export {place}/r.db --out {place}/fixed.csv"
     CliRunner().invoke(commands, line.split(), catch_exceptions=False)
     assert pd.read_csv(place / "fixed.csv")[["wood", "price"]].values.tolist() == [["elm", 12.5]]
@@ -151,6 +159,40 @@ def test_one_matrix_takes_the_columns_in_order(export, tmp_path):
     np.testing.assert_allclose(task.table.predictions[:, 0], expected, atol=1e-5)
     with pytest.raises(demur.DemurError, match=r"takes 3 values.*4 columns.*--ignore"):
         opened(tmp_path / "theirs.onnx", rows)
+
+
+def test_a_column_that_names_the_groups_may_be_an_input(tmp_path):
+    expected, rows = forest(tmp_path / "theirs.onnx"), plane(200)
+    for table, by in ((rows, "a"), (rows.with_row_index("site"), "site")):
+        task = opened(tmp_path / "theirs.onnx", table, split_by=by)
+        np.testing.assert_allclose(task.table.predictions[:, 0], expected, atol=1e-5)
+
+
+def prepared(model, rows):
+    task, every = opened(model, rows), np.arange(len(rows))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pilot, "STEPS", 1)
+        task.prepare(every, every, FitOptions())
+    return task
+
+
+def test_columns_in_another_order_are_pointed_out():
+    rows = plane(200).with_columns(c=100 * pl.col("c"))
+    theirs = skl2onnx.to_onnx(Ridge().fit(rows.drop("y").to_numpy(), Y), X[:1])
+    assert "constant" not in prepared(theirs, rows).summary()
+    assert "in their order" in prepared(theirs, rows.select("c", "a", "b", "y")).summary()
+
+
+def test_an_id_outside_those_seen_is_novel():
+    theirs = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18]>
+        shelves (int64[N, 1] shelf) => (float[N, 1] y) { y = Gather(table, shelf) }""")
+    theirs.graph.initializer.append(onnx.numpy_helper.from_array(Y[:40].astype("f"), "table"))
+    shelf = np.arange(200) % 40
+    served = prepared(
+        theirs, pl.DataFrame({"shelf": shelf, "y": Y[shelf] + X[:, 0]})
+    ).served_input()
+    encoded = served.encode(served.read([[0], [-1], [40]]))
+    assert encoded.novel[:2].any(axis=1).tolist() == [False, True] and list(encoded.problems) == [2]
 
 
 def test_what_cannot_be_wrapped_is_refused_with_advice(wrapped, tmp_path):
