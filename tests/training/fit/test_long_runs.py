@@ -1,5 +1,6 @@
 """Interrupts, checkpoints and torchrun."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -12,24 +13,37 @@ from torch.utils.data import Dataset
 
 import demur
 from demur.training.fit import checkpoints
+from demur.training.tasks.module import ModuleTask
 from demur.training.tasks.table import TableTask
 from tests.helpers import plane
 
 ROWS = plane(600).to_numpy()
 
 
-class Interrupted(Dataset):
-    def __init__(self, reads, error=KeyboardInterrupt):
-        self.reads, self.error = reads, error
+class Counted(Dataset):
+    reads = 0
 
     def __len__(self):
         return len(ROWS)
 
     def __getitem__(self, at):
-        self.reads -= 1
-        if self.reads == 0:
-            raise self.error
+        self.reads += 1
         return ROWS[at, :3], ROWS[at, 3]
+
+
+@contextlib.contextmanager
+def stopped(kind, at_epoch, error=KeyboardInterrupt):
+    """A fit of this kind of task must end there."""
+
+    def interrupt(task, rows, rng, epoch):
+        if epoch == at_epoch:
+            raise error
+        return augmented(task, rows, rng, epoch)
+
+    augmented = kind.augmented
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(error):
+        patch.setattr(kind, "augmented", interrupt)
+        yield
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError], ids=["interrupt", "crash"])
@@ -38,28 +52,22 @@ def test_a_resumed_fit_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, ca
     options["trunk"] = torch.nn.Linear(3, 8)
     if error is MemoryError:
         monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN", 0)
-    with pytest.raises(error):
-        demur.train(Interrupted(7_000, error), out, **options)
+    with stopped(ModuleTask, 13, error):
+        demur.train(Counted(), out, **options)
     (checkpoint,) = tmp_path.iterdir()
-    with pytest.raises(error):
-        demur.train(Interrupted(1_700, error), out, seed=1, **options)
+    with stopped(ModuleTask, 0, error):
+        demur.train(Counted(), out, seed=1, **options)
     assert "Starting afresh" in capsys.readouterr().err
-    resumed = demur.train(data := Interrupted(0), out, **options)
+    resumed = demur.train(data := Counted(), out, **options)
     assert "Resuming from step" in capsys.readouterr().err and not checkpoint.exists()
-    unbroken = demur.train(whole := Interrupted(0), quiet=True, **options)
-    assert data.reads > whole.reads + 4_000
+    unbroken = demur.train(whole := Counted(), quiet=True, **options)
+    assert data.reads < whole.reads - 4_000
     np.testing.assert_array_equal(*(m.predict(ROWS[:, :3]).upper for m in (resumed, unbroken)))
 
 
-def test_a_resumed_table_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, capsys):
-    def interrupt(task, rows, rng, epoch):
-        if epoch == 3:
-            raise KeyboardInterrupt
-        return augmented(task, rows, rng, epoch)
-
-    augmented, out = TableTask.augmented, tmp_path / "model.onnx"
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TableTask, "augmented", interrupt)
+def test_a_resumed_table_ends_where_an_unbroken_one_does(tmp_path, capsys):
+    out = tmp_path / "model.onnx"
+    with stopped(TableTask, 3):
         demur.train(plane(500), out, epochs=6)
     resumed = demur.train(plane(500), out, epochs=6)
     assert "Resuming from step" in capsys.readouterr().err
@@ -87,8 +95,8 @@ def test_torchrun_stops_on_sigterm_and_resumes_within_its_budget(tmp_path):
 
 def test_another_modules_checkpoint_is_not_resumed(tmp_path):
     first, second = torch.nn.Linear(3, 1), torch.nn.Linear(3, 1)
-    with pytest.raises(KeyboardInterrupt):
-        demur.wrap(first, Interrupted(3_000), tmp_path / "model.onnx", epochs=9, quiet=True)
+    with stopped(ModuleTask, 3):
+        demur.wrap(first, Counted(), tmp_path / "model.onnx", epochs=9, quiet=True)
     assert list(tmp_path.glob("*.checkpoint"))
-    model = demur.wrap(second, Interrupted(0), tmp_path / "model.onnx", epochs=9, quiet=True)
+    model = demur.wrap(second, Counted(), tmp_path / "model.onnx", epochs=9, quiet=True)
     assert model.predict([0, 0, 0]).prediction[0] == second.bias.item()
