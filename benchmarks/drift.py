@@ -11,9 +11,10 @@ import demur
 from benchmarks.common import RESULTS, Result, parser, print_table, resumable, trained
 from benchmarks.untidy.tables import dated_table
 from demur.local_server import local_server
+from demur.service.outcomes.alarm import is_refuted
 from demur.text.numbers import number
 
-LEVEL, RISK = 0.9, 0.05
+LEVEL, RISK, STREAMS = 0.9, 0.05, 200
 # For each: its table, its first year of replay, the tolerance, and whether the date is an input.
 CASES = {
     "bike hire": ("hour", 2012, 50, False),
@@ -99,6 +100,16 @@ def replay(data: Path, case: str, outcomes: str) -> Result:
     return found
 
 
+def alarm_figures() -> list[list[object]]:
+    """The alarm is read after every outcome of simulated streams."""
+    rng = np.random.default_rng(2)
+    sound = rng.random((STREAMS, 10_000, 1)) < RISK
+    broken = rng.random((STREAMS, 100, 1)) < 6 * RISK
+    raised = [sum(is_refuted(misses, RISK) for misses in streams) for streams in (sound, broken)]
+    names = "10,000 outcomes at the promised risk", "100 outcomes at six times that risk"
+    return [[name, f"{count} of {STREAMS}"] for name, count in zip(names, raised, strict=True)]
+
+
 def main() -> None:
     data = parser(__doc__, "The folder that holds as_published/.").parse_args().data
     for case in CASES:
@@ -128,6 +139,7 @@ def main() -> None:
         "Of those, wrong",
     ]
     print_table("A later year, replayed", header, lines)
+    print_table("The alarm", ["Streams", "Raised"], alarm_figures())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the review queue costs in throughput, and how long a claim takes among a million cases."""
+"""What the review queue costs in throughput, and how long its requests take among a million cases."""
 
 import contextlib
 import json
@@ -20,7 +20,13 @@ from demur.service.reviews.store import Store
 from demur.simulated import braking
 from tests.postgres import Postgres
 
-ROUNDS, SECONDS, STORED, CLAIMS = 3, 2, 1_000_000, 300
+ROUNDS, SECONDS, STORED, REPEATS = 3, 2, 1_000_000, 100
+REQUESTS = {
+    "A claim": ("claim", b'{"reviewer": "benchmark"}'),
+    "The 100 most uncertain": ("cases?order=uncertain", None),
+    "A search by key": ("cases?search=run-76543", None),
+    "Who holds what": ("cases?status=held", None),
+}
 WORKLOADS = {
     "1 row, 64 connections": (1, 64, False),
     "The same, with keys": (1, 64, True),
@@ -60,28 +66,30 @@ def rates(path: Path, rows: list[dict], *options: str) -> list[float]:
         return found
 
 
-def claim_milliseconds(path: Path, database: str, row: dict) -> list[str]:
-    """All of the cases are open, and the claims come over HTTP."""
-    model = demur.load(path, "cpu")
+def queue_milliseconds(path: Path, database: str, row: dict) -> list[str]:
+    """All of the cases are open, and the requests come over HTTP."""
+    model, rng = demur.load(path, "cpu"), np.random.default_rng(0)
     texts = json.dumps(row), json.dumps(model.predict(row).to_dicts()[0])
     with contextlib.closing(Store(database)) as store:
         store.register(model.name, model.version, model.manifest)
         for start in range(0, STORED, 10_000):
+            origin = model.name, model.version, time.time()
             cases = [
-                NewCase(
-                    f"{at:032x}", model.name, model.version, time.time(), None, True, False, *texts
-                )
-                for at in range(start, start + 10_000)
+                NewCase(f"{at:032x}", *origin, f"run-{at}", True, False, *texts, uncertainty)
+                for at, uncertainty in enumerate(rng.random(10_000).tolist(), start)
             ]
             with store.database.writing() as connection:
                 store.add(connection, cases, {})
     with local_server([path, "--reviews", database]) as server:
-        service, taken = Connection(server.url), []
-        for _ in range(CLAIMS):
-            started = time.perf_counter()
-            assert service.ask("/v1/reviews/claim", b'{"reviewer": "benchmark"}')["review"]
-            taken.append(1_000 * (time.perf_counter() - started))
-    return [f"{ms:.1f}" for ms in np.quantile(taken, [0.5, 0.99])]
+        service, found = Connection(server.url), []
+        for route, body in REQUESTS.values():
+            taken = []
+            for _ in range(REPEATS):
+                started = time.perf_counter()
+                assert any(service.ask(f"/v1/reviews/{route}", body).values())
+                taken.append(1_000 * (time.perf_counter() - started))
+            found.append("{:.1f} and {:.1f}".format(*np.quantile(taken, [0.5, 0.99])))
+    return found
 
 
 def main() -> None:
@@ -106,12 +114,9 @@ def main() -> None:
             "Rows a second, with 10% deferred and 1% audited", ["", "No queue", *stores], lines
         )
         if not chosen.skip_claims:
-            lines = [
-                [name, *claim_milliseconds(path, new(), rows[0])] for name, new in stores.items()
-            ]
-            print_table(
-                "A claim among a million open cases", ["", "Median (ms)", "p99 (ms)"], lines
-            )
+            times = [queue_milliseconds(path, new(), rows[0]) for new in stores.values()]
+            title = "Among a million open cases: median and p99, in ms"
+            print_table(title, ["", *stores], zip(REQUESTS, *times, strict=True))
 
 
 if __name__ == "__main__":
