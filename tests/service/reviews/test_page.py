@@ -115,6 +115,7 @@ def test_a_joint_is_dragged_and_a_map_is_uploaded(pictures, tmp_path, page):
         page.get_by_text("Zoom out").click()
         page.locator("#pose circle").nth(6).press("Delete")
         head.hover()
+        frame = page.locator("#pose").bounding_box()
         page.mouse.down()
         page.mouse.move(frame["x"] + frame["width"] / 2, frame["y"] + frame["height"] / 2, steps=3)
         page.mouse.up()

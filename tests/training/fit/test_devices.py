@@ -8,7 +8,7 @@ from torch import nn
 import demur
 from demur.training import api
 from demur.training.fit import devices, driver
-from demur.training.tasks import encoded, pilot
+from demur.training.tasks import encoded, pilot, unaided
 from tests.figures import TINY, write_people, write_rooms
 from tests.helpers import ROOT, plane
 from tests.training.fit.other_device import DEVICE as ELSEWHERE
@@ -110,6 +110,7 @@ def test_a_fit_keeps_its_tensors_on_its_device_and_exports_from_the_cpu(
     monkeypatch.setattr(api, "export", export)
     monkeypatch.setattr(pilot, "STEPS", 3)
     monkeypatch.setattr(encoded, "FEWEST_STEPS", 2)
+    monkeypatch.setattr(unaided, "STEPS_SHARE", 0.005)
     # torch has these three only for devices that it knows.
     monkeypatch.setattr(torch.optim, "AdamW", lambda groups, **_: adam(groups))
     monkeypatch.setattr(nn.utils, "clip_grad_norm_", lambda weights, most, **_: clip(weights, most))
