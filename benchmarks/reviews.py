@@ -1,4 +1,4 @@
-"""What the review queue costs in throughput, and how long its requests take among a million cases."""
+"""What the review queue costs in throughput, and how quick it is among a million cases."""
 
 import contextlib
 import json
