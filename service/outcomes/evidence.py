@@ -1,7 +1,7 @@
 """What real values say about the answers that they belong to."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import msgspec
@@ -74,10 +74,26 @@ class Evidence:
     def distinct(self) -> Self:
         return self[self.repeat == 0]
 
+    def complete(self) -> Self:
+        """The outcomes that have a value for every target."""
+        return self[~np.isnan(self.outside[:, 0]).any(axis=1)] if len(self) else self
+
+    def of_target(self, at: int) -> Self:
+        """Those that have a value for that target, and only what they say of it."""
+        if not len(self):
+            return self
+        part = self[~np.isnan(self.outside[:, 0, at])]
+        past = np.where(np.arange(part.past.shape[-1]) == at, part.past, np.nan)
+        return replace(part, past=past, missed=np.full(len(part), np.nan))
+
     def uncovered(self) -> Floats:
         """[outcomes, targets]: the share of sites outside the model's own interval."""
         below, above = self.past[:, 0], self.past[:, 1]
         return mean_of_known(np.where(np.isnan(below), np.nan, (below < 0) | (above > 0)), axis=1)
+
+    def misses(self) -> float:
+        """Of the model's own intervals and of its tolerance, together."""
+        return float(np.nansum(self.uncovered()) + np.nansum(self.missed)) if len(self) else 0
 
     def trials(self) -> Self:
         """The outcomes that the promised risk is about."""

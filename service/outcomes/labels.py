@@ -1,8 +1,9 @@
 """Takes real values by key. They become outcomes, and settle the cases that have those keys."""
 
 import collections
+import copy
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -55,9 +56,19 @@ def by_key(labels: Sequence[Any], counts: Labelled) -> dict[str, list[Any]]:
 
 
 def label(
+    store: Store, model: str, values: Mapping[str, list[Any]], refused: Labelled
+) -> tuple[Labelled, list[Monitor]]:
+    """Adds to the counts. Sending the same labels again changes nothing, so it is safe to retry."""
+    while True:
+        counts = copy.deepcopy(refused)
+        if (monitors := _label(store, model, values, counts)) is not None:
+            return counts, monitors
+
+
+def _label(
     store: Store, model: str, values: Mapping[str, list[Any]], counts: Labelled
-) -> list[Monitor]:
-    """Adds to `counts`. Sending the same labels again changes nothing, so it is safe to retry."""
+) -> list[Monitor] | None:
+    """None if another request has labelled one of these keys meanwhile."""
     cases = _grouped(store.with_keys(model, list(values)))
     predictions = _grouped(store.outcomes.with_keys(model, list(values)))
     resolved: list[tuple[Row, Resolution]] = []
@@ -86,11 +97,20 @@ def label(
     if not (resolved or answered):
         return []
     new = outcomes_of(store, model, answered, real=True)
+    # These were merged with what was known, which would undo a value that has come since.
+    partial = list({row.key for row, truth in answered if truth.size > 1})
+    known = _labelled(row for key in partial for row in predictions[key])
     with store.deciding(len(resolved)) as transaction:
+        if partial and _labelled(store.outcomes.with_keys(model, partial)) != known:
+            return None
         store.resolve(transaction, resolved, "any")
         monitors = add_outcomes(store, transaction, model, new)
     counts.closed += sum(row.decided is None for row, _ in resolved)
     return monitors
+
+
+def _labelled(rows: Iterable[Row]) -> set[tuple[str, int, float]]:
+    return {(row.version, row.number, row.labelled) for row in rows if row.labelled is not None}
 
 
 def _grouped(rows: list[Row]) -> dict[str, list[Row]]:

@@ -18,21 +18,24 @@ from demur.service.logs import moment
 from demur.service.outcomes.adjustment import Adjustment
 from demur.service.outcomes.alarm import is_refuted
 from demur.service.outcomes.evidence import Evidence, mean_of_known
+from demur.service.outcomes.samples import FEWEST, MOST, WINDOW, Basis, bases_of
 
 LATEST = 2_000
 """Outcomes that are read at all."""
-WINDOW, FEWEST = 300, 30
-"""Outcomes that an adjustment follows."""
 RISK_WINDOWS = 100, 300, 1_000
 """A threshold must hold in each: the first sees a change soon, and the last discounts luck."""
-MOST, EDGE = 0.55, 10
-"""A fair sample answers this share of its period, and so do its last few outcomes."""
 # Held-out rows fix coverage only so well, so a little more than the promised rate is no drift.
 SLACK, DEVIATIONS = 0.2, 1.645
+ENOUGH_TO_RAISE = 7
+"""Misses. Once so many are corrected away, an alarm stands only if the rest raise it anew."""
 UNFAIR = (
     "Answers are not adjusted from the latest outcomes, because those could be a biased sample, "
     "such as complaints. It takes real values for most predictions of a period, or for most "
     f"audits, and at least {FEWEST}. Reviewers' estimates do not count."
+)
+UNSEEN = (
+    "The threshold cannot loosen, because most of the cases that were deferred as drift have no "
+    "real value. Send theirs too."
 )
 
 
@@ -89,31 +92,37 @@ def assess(
     manifest: Manifest,
     every: Evidence,
     load_audits: Callable[[], Evidence],
-    corrected: bool = False,
+    share_answered: Callable[[int, int, bool], float],
+    withdrawn: float,
 ) -> Monitor:
-    """Once values have been `corrected`, an alarm stands only if the outcomes raise it anew."""
+    """`withdrawn` counts the misses that corrected values have just taken back.
+
+    `share_answered` is of the predictions, or the audits, deferred as drift between two numbers.
+    """
     if not len(every):
         return Monitor(before.model, before.version, revision=before.revision + 1)
-    state = msgspec.structs.replace(before, alarm=[]) if corrected else before
-    promise, judged = Promise.of(manifest), [every]
-    real = every[every.real > 0]
-    sample = real[_fair(real.number)]
-    is_fair = _is_current(sample, every)
-    if not is_fair and len(audits := load_audits()):
-        # Enough answered audits outweigh whatever else is sent, and a few are not drowned by it.
-        judged = [audits] if len(audits[_fair(audits.audit)]) >= WINDOW else [every, audits]
-        real = audits[audits.real > 0]
-        drawn = real[_fair(real.audit)]
-        sample = drawn if _is_current(drawn, audits) else sample
-    every, sample = every.distinct(), sample.distinct()
-    alarm = sorted({name for part in judged for name in _refuted(part.distinct(), promise, state)})
-    adjustment, note = before.adjustment, UNFAIR
-    if not alarm:
-        adjustment = None
-    elif len(sample) and (adjustment is not None or _refuted(sample, promise, state)):
-        adjustment = _adjust(sample, promise)
-    if adjustment is not None and (is_fair or _is_current(sample, audits)):
-        note = ""
+    state = msgspec.structs.replace(before, alarm=[]) if withdrawn >= ENOUGH_TO_RAISE else before
+    promise, last = Promise.of(manifest), before.adjustment
+    *by_target, whole = bases = bases_of(every, load_audits)
+
+    def refuted(parts: list[Evidence]) -> set[str]:
+        unique = {id(part): part for part in parts if len(part)}.values()
+        return {name for part in unique for name in _refuted(part, promise, state)}
+
+    alarm = refuted([part for basis in bases for part in basis.judged])
+    fairly_refuted, is_unseen = refuted([basis.sample for basis in bases]), False
+    if last is not None:
+        # What a fair sample began, only a fair sample ends. The accepted cases alone look sound.
+        if last.threshold is not None and len(numbers := whole.sample.number[-WINDOW:]):
+            is_unseen = share_answered(int(numbers[0]), int(numbers[-1]), whole.is_drawn) < MOST
+        alarm |= fairly_refuted
+        if not alarm and (is_unseen or _lacks_sample(last, by_target, whole)):
+            alarm = set(before.alarm)
+    adjustment = None
+    if alarm and (last is not None or fairly_refuted):
+        adjustment = _adjust(by_target, whole.sample, promise, last, may_loosen=not is_unseen)
+    follows = adjustment is not None and all(basis.is_current for basis in bases)
+    every = every.distinct()
     recent, names = every[-WINDOW:], [target.name for target in manifest.targets]
     coverage = 1 - mean_of_known(recent.outside.sum(axis=1))
     return msgspec.structs.replace(
@@ -121,36 +130,21 @@ def assess(
         recent=len(recent),
         coverage=dict(zip(names, map(_number, coverage), strict=True)),
         risk=_number(mean_of_known(every.missed[every.accepted > 0][-WINDOW:])),
-        fair=is_fair,
-        alarm=alarm,
+        fair=whole.is_current and not whole.is_drawn,
+        alarm=sorted(alarm),
         alarm_at=(before.alarm_at or moment(time.time())) if alarm else None,
         adjustment=adjustment,
-        note=note if alarm and note else None,
+        note=UNFAIR if alarm and not follows else UNSEEN if is_unseen else None,
         cleared=int(every.number[-1]) if before.alarm and not alarm else before.cleared,
         revision=before.revision + 1,
     )
 
 
-def _fair(numbers: Floats) -> slice:
-    """The latest run of outcomes that answer most of the predictions numbered between them."""
-    if len(numbers) < FEWEST:
-        return slice(0)
-    size = min(WINDOW, len(numbers))
-
-    def is_dense(count: int) -> np.ndarray:
-        """For each window: whether its last `count` outcomes are."""
-        first = numbers[size - count : len(numbers) - count + 1]
-        return np.asarray(count >= MOST * (numbers[size - 1 :] - first + 1))
-
-    dense = is_dense(size)
-    if not len(fair := np.flatnonzero(dense & is_dense(EDGE))):
-        return slice(0)
-    return slice(np.flatnonzero(~dense[: fair[-1]]).max(initial=-1) + 1, fair[-1] + size)
-
-
-def _is_current(sample: Evidence, outcomes: Evidence) -> bool:
-    """Outcomes that are still trickling in may follow it, but not a whole window of them."""
-    return len(sample) > 0 and bool(np.sum(outcomes.number > sample.number[-1]) < WINDOW)
+def _lacks_sample(last: Adjustment, by_target: list[Basis], whole: Basis) -> bool:
+    """Whether some part of the adjustment has nothing to be judged by."""
+    moved = zip(by_target, last.lower, last.upper, strict=True)
+    needed = [basis for basis, *ends in moved if any(ends)] + [whole] * (last.threshold is not None)
+    return not all(len(basis.sample) for basis in needed)
 
 
 def _refuted(outcomes: Evidence, promise: Promise, before: Monitor) -> list[str]:
@@ -172,40 +166,55 @@ def _refuted(outcomes: Evidence, promise: Promise, before: Monitor) -> list[str]
     ]
 
 
-def _adjust(sample: Evidence, promise: Promise) -> Adjustment:
+def _adjust(
+    by_target: list[Basis],
+    whole: Evidence,
+    promise: Promise,
+    last: Adjustment | None,
+    may_loosen: bool,
+) -> Adjustment:
     """Each end of the interval goes to a quantile of the latest outcomes.
 
     Outcomes come late, so earlier adjustments missed more or less often than they aimed to.
-    This one allows for that.
+    This one allows for that. A part that has no sample stays as it is.
     """
-    targets, side = sample.outside.shape[-1], promise.uncovered / 2
-    aims = _aims(side, sample.outside.reshape(len(sample), -1), sample.aims[:, :-1], 2 * side)
-    past, moves = sample.past[-WINDOW:], np.zeros((2, targets))
+    targets, side, risk = len(by_target), promise.uncovered / 2, promise.risk
+    if last is None:
+        last = Adjustment(
+            "", [0] * targets, [0] * targets, None, [side] * 2 * targets + [risk or 0]
+        )
+    moves, aims = np.array([last.lower, last.upper], float), np.array(last.aims)
     for end, target in np.ndindex(moves.shape):
-        values, aim = past[:, end, :, target], aims[end * targets + target]
-        if np.sum(~np.isnan(values).all(axis=1)) >= FEWEST:
-            moves[end, target] = np.nanquantile(values, 1 - aim if end else aim, method="weibull")
+        if len(sample := by_target[target].sample) >= FEWEST:
+            at, values = end * targets + target, sample.past[-WINDOW:, end, :, target]
+            aims[at] = aim = _aim(
+                side, sample.outside[:, end, target], sample.aims[:, at], 2 * side
+            )
+            if not np.isnan(values).all():
+                quantile = 1 - aim if end else aim
+                moves[end, target] = np.nanquantile(values, quantile, method="weibull")
     moves += np.maximum(moves[0] - moves[1], 0) / 2 * np.array([[-1], [1]])
-    threshold, risk_aim = None, 0.0
-    if (risk := promise.risk) is not None:
-        served = sample[sample.accepted > 0]
-        risk_aim = float(_aims(risk, served.missed, served.aims[:, -1], risk))
-        trials = sample.trials()
+    threshold = last.threshold
+    if risk is not None and len(whole):
+        served, trials = whole[whole.accepted > 0], whole.trials()
+        aims[-1] = _aim(risk, served.missed, served.aims[:, -1], risk)
         # It takes 1 / risk trials without a miss to support anything.
         spans = [trials[-max(count, round(4 / risk)) :] for count in RISK_WINDOWS]
+        limits = [] if may_loosen or threshold is None else [threshold]
         if any(span.missed.sum() > risk * len(span) for span in spans):
-            threshold = min(_supported(span, risk_aim) for span in spans)
+            limits += [_supported(span, aims[-1]) for span in spans]
+        threshold = min(limits, default=None)
     lower, upper = moves.round(4).tolist()
     content = lower, np.maximum(lower, upper).tolist(), threshold
     name = hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:8]
-    return Adjustment(name, *content, np.append(aims, risk_aim).round(5).tolist())
+    return Adjustment(name, *content, aims.round(5).tolist())
 
 
-def _aims(wanted: float, misses: Floats, aimed: Floats, highest: float) -> Floats:
+def _aim(wanted: float, misses: Floats, aimed: Floats, highest: float) -> float:
     excess = misses - aimed
     # A few outcomes say little about the excess, so it is shrunk towards none.
-    mean = np.nansum(excess, axis=0) / (np.sum(~np.isnan(excess), axis=0) + WINDOW)
-    return np.asarray(np.clip(wanted - mean, wanted / 4, highest))
+    mean = np.nansum(excess) / (np.sum(~np.isnan(excess)) + WINDOW)
+    return float(np.clip(wanted - mean, wanted / 4, highest))
 
 
 def _supported(trials: Evidence, aim: float) -> float:

@@ -1,6 +1,7 @@
 """Turns values for kept predictions into stored outcomes, for pipelines and reviewers alike."""
 
 import collections
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -64,7 +65,9 @@ def replace_outcomes(
     removed = outcomes.remove(connection, version, numbers)
     outcomes.add(connection, version, new, transaction.time)
     added, targets = [outcome.finding for outcome in new], len(manifest.targets)
-    changes = [(Evidence.of(found, targets), sign) for found, sign in ((added, 1), (removed, -1))]
+    given, taken = Evidence.of(added, targets), Evidence.of(removed, targets)
+    changes = [(given, 1), (taken, -1)]
+    withdrawn = taken.misses() - given[np.isin(given.number, taken.number)].misses()
     trend.add_outcomes(store.database, connection, version, changes)
 
     def latest(audits: bool) -> Evidence:
@@ -72,6 +75,7 @@ def replace_outcomes(
 
     before = outcomes.monitor(connection, version)
     before.outcomes += sum(sign * len(found.distinct()) for found, sign in changes)
-    monitor = assess(before, manifest, latest(False), lambda: latest(True), bool(removed))
+    answered = functools.partial(outcomes.drift_answered, connection, version)
+    monitor = assess(before, manifest, latest(False), lambda: latest(True), answered, withdrawn)
     outcomes.set_monitor(connection, monitor)
     return monitor

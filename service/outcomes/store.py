@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 import sqlalchemy as sa
 
+from demur.policy import DRIFT, REASONS
 from demur.service.jobs import NewPrediction
 from demur.service.outcomes.evidence import Finding
 from demur.service.outcomes.monitor import LATEST, Monitor
@@ -66,7 +67,7 @@ class OutcomeStore:
     def add(
         self, connection: sa.Connection, version: Version, new: Sequence[NewOutcome], now: float
     ) -> None:
-        """The caller must hold the feed's lock, here and in the next four."""
+        """The caller must hold the feed's lock, here and in the next five."""
         self._insert_outcomes(connection, new, received=now, **named(version))
 
     def remove(
@@ -85,6 +86,20 @@ class OutcomeStore:
         found = rows.order_by(order.desc()).limit(LATEST).subquery()
         text = connection.scalar(sa.select(sa.func.aggregate_strings(found.c.finding, ",")))
         return _FINDINGS(f"[{text or ''}]")
+
+    def drift_answered(
+        self, connection: sa.Connection, version: Version, first: int, last: int, audits: bool
+    ) -> float:
+        """The share with a real value, of those in that range that were deferred as drift."""
+        query = sa.select(sa.func.count(), sa.func.count().filter(outcomes.c.real))
+        query = query.select_from(_ANSWERED).where(
+            *(predictions.c[name] == value for name, value in named(version).items()),
+            predictions.c.number.between(first, last),
+            predictions.c.reason == REASONS[DRIFT],
+            predictions.c.audit.is_not(None) if audits else sa.true(),
+        )
+        count, answered = connection.execute(query).one()
+        return float(answered / count if count else 1)
 
     def monitor(self, connection: sa.Connection, version: Version) -> Monitor:
         stored = connection.scalar(sa.select(monitors.c.state).filter_by(**named(version)))

@@ -143,7 +143,7 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
         """Real values by key. They become outcomes, and settle the cases that have those keys."""
         asked = await read(request, Labels)
         model = service.registry.find(asked.model).model.name
-        values = by_key(asked.labels, counts := Labelled())
+        values = by_key(asked.labels, refused := Labelled())
         if not await writer.kept.flushed():
             raise StoreUnavailable(UNAVAILABLE)
         # Another replica may be about to store the predictions that it has just answered.
@@ -151,7 +151,8 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
             await writer.call(store.outcomes.count_keys, list(values)) < len(values)
         ):
             await asyncio.sleep(5 * FLUSH_SECONDS)
-        writer.watch.update(await writer.call(label, store, model, values, counts))
+        counts, monitors = await writer.call(label, store, model, values, refused)
+        writer.watch.update(monitors)
         return Response(msgspec.json.encode(counts), media_type="application/json")
 
     @routes.get("/{review_id}", dependencies=reading)

@@ -184,8 +184,8 @@ class Pages:
         store, (reviewer, form, identifier) = self._store, visit
         decision: Any = form.get("decision")
         if decision == "undo":
-            await self._call(decisions.undo, store, identifier, reviewer)
             await self._call(queue.release, store, reviewer)
+            await self._call(decisions.undo, store, identifier, reviewer)
             return RedirectResponse(f"/review/{identifier}?{urlencode(visit.carried())}", 303)
         if decision not in get_args(decisions.Decision):
             skipped = f"{identifier} {form.get('skipped', '')}".split()[:MOST_SKIPPED]
