@@ -93,8 +93,8 @@ def _keys(text: str, option: str) -> list[bytes]:
     keys = text.replace(",", " ").split()
     if not all(len(key) >= SHORTEST_KEY and key.isascii() for key in keys) or (text and not keys):
         raise DemurError(
-            f"{option}: a key is at least {SHORTEST_KEY} ASCII characters; "
-            "make one with: openssl rand -hex 24"
+            f"{option}: a key is at least {SHORTEST_KEY} ASCII characters, and a space or a "
+            "comma starts another; make one with: openssl rand -hex 24"
         )
     return [key.encode() for key in keys]
 

@@ -25,6 +25,8 @@ class Adjustment(msgspec.Struct, frozen=True):
     lower: list[float]
     upper: list[float]
     """By target: how far that end moves up, in half-widths of the model's own interval."""
+    median: list[float]
+    """How far the outcomes' median is above the prediction, in the same units."""
     threshold: float | None
     """A case whose score is above this is deferred as `drift`."""
     aims: list[float]
@@ -55,10 +57,12 @@ class Adjuster:
             codes = codes.copy()
             codes[(codes == ACCEPTED) & (result.scores.max(axis=1) > adjustment.threshold)] = DRIFT
         if distribution is not None:
+            median = result.prediction.reshape(self._shape) + unit * adjustment.median
+            shift = np.clip(median - distribution.quantiles([0.5])[0], down, up)
             distribution = Adjusted(
                 **{field.name: getattr(distribution, field.name) for field in fields(distribution)},
-                shift=(up + down) / 2,
-                tilt=(up - down) / 2 / self._end,
+                shift=shift,
+                tilts=np.stack([shift - down, up - shift], axis=-1) / self._end,
             )
         return replace(
             result,
@@ -72,13 +76,14 @@ class Adjuster:
 
 @dataclass(kw_only=True)
 class Adjusted(Distribution):
-    """Each quantile moves by `shift`, plus `tilt` times its level's logit."""
+    """Each quantile moves by `shift`, plus a tilt times its level's logit."""
 
     shift: Floats
-    tilt: Floats
+    tilts: Floats
+    """Its last axis has the one below the median, and the one above."""
 
     def take(self, rows: Indices) -> Self:
-        return replace(super().take(rows), shift=self.shift[rows], tilt=self.tilt[rows])
+        return replace(super().take(rows), shift=self.shift[rows], tilts=self.tilts[rows])
 
     def quantiles(self, levels: Sequence[float] | Floats) -> Floats:
         return self._moved(super().quantiles(levels), levels)
@@ -88,14 +93,17 @@ class Adjusted(Distribution):
         return self._moved(plain.interval(level), interval_levels(level))
 
     def _moved(self, quantiles: Floats, levels: Sequence[float] | Floats) -> Floats:
-        moves = _rounded(self.units, self.shift + np.multiply.outer(logit(levels), self.tilt))
+        moves = self._moves(logit(levels).reshape(-1, *(1 for _ in self.shift.shape)))
         return np.clip(quantiles + moves, self.units.floor, self.units.cap)
+
+    def _moves(self, logits: Floats) -> Floats:
+        tilt = np.where(logits < 0, self.tilts[..., 0], self.tilts[..., 1])
+        return _rounded(self.units, self.shift + logits * tilt)
 
     def probability_above(self, values: Floats) -> Floats:
         logits, step = np.zeros_like(self.shift), FURTHEST
         for _ in range(HALVINGS):
-            moves = _rounded(self.units, self.shift + logits * self.tilt)
-            higher = super().probability_above(values - moves) < expit(-logits)
+            higher = super().probability_above(values - self._moves(logits)) < expit(-logits)
             logits += np.where(higher, step := step / 2, -step)
         chances = np.where(np.isnan(values), np.nan, expit(-logits))
         return np.where(

@@ -35,7 +35,7 @@ class Finding(msgspec.Struct, array_like=True, gc=False):
     missed: float | None
     """Whether it was outside the tolerance."""
     past: list[Any]
-    """[2, sites, targets]: the value less each end of the model's own interval, in half-widths."""
+    """[3, sites, targets]: the value less the model's own ends and prediction, in half-widths."""
     outside: list[Any]
     """[2, targets]: the share of its sites below and above the interval that was served."""
     aims: list[float] | None
@@ -122,7 +122,8 @@ def compare(manifest: Manifest, numbers: Sequence[Numbers], truth: Floats) -> li
         missed = np.where(np.isnan(excess), np.nan, excess > 1)
     unit = half_widths(Units(manifest.targets), ends[:, 0], ends[:, 1])
     sites = np.unique(np.linspace(0, truth.shape[1] - 1, MOST_SITES).round().astype(int))
-    past = ((truth[:, None] - ends) / unit[:, None])[:, :, sites]
+    marks = np.concatenate([ends, served[:, :1]], axis=1)
+    past = ((truth[:, None] - marks) / unit[:, None])[:, :, sites]
     sides = np.stack([truth < served[:, 1], truth > served[:, 2]], axis=1)
     outside = mean_of_known(np.where(np.isnan(truth[:, None]), np.nan, sides), axis=2)
     found = zip(numbers, missed.tolist(), past.tolist(), outside.tolist(), strict=True)

@@ -98,10 +98,11 @@ def _label(
         return []
     new = outcomes_of(store, model, answered, real=True)
     # These were merged with what was known, which would undo a value that has come since.
-    partial = list({row.key for row, truth in answered if truth.size > 1})
-    known = _labelled(row for key in partial for row in predictions[key])
+    merged = list({row.key for row, truth in answered if truth.size > 1})
+    known = _labelled(row for key in merged for row in predictions[key])
     with store.deciding(len(resolved)) as transaction:
-        if partial and _labelled(store.outcomes.with_keys(model, partial)) != known:
+        now = store.outcomes.with_keys(model, merged, transaction.connection) if merged else []
+        if _labelled(now) != known:
             return None
         store.resolve(transaction, resolved, "any")
         monitors = add_outcomes(store, transaction, model, new)
@@ -127,9 +128,11 @@ def _meant(cases: list[Row], predictions: list[Row]) -> tuple[list[Row], list[Ro
         raise DemurError("its map was not kept, since the case was neither deferred nor audited")
     times = {row.labelled for row in (*cases, *predictions)}
     meant = None if None in times else max(times)
-    return [r for r in cases if r.labelled == meant], [
-        r for r in predictions if r.labelled == meant
-    ]
+    predictions = [row for row in predictions if row.labelled == meant]
+    # A job that ran again under its idempotency key has a new prediction, and its old case.
+    if any(row.reason for row in predictions) and all(row.labelled for row in cases):
+        meant = max((row.labelled for row in cases), default=None)
+    return [row for row in cases if row.labelled == meant], predictions
 
 
 def _changes(store: Store, rows: list[Row], value: Any) -> Iterator[tuple[Row, Floats]]:

@@ -179,22 +179,22 @@ def _adjust(
     This one allows for that. A part that has no sample stays as it is.
     """
     targets, side, risk = len(by_target), promise.uncovered / 2, promise.risk
-    if last is None:
-        last = Adjustment(
-            "", [0] * targets, [0] * targets, None, [side] * 2 * targets + [risk or 0]
+    moves, aims = np.zeros((3, targets)), np.array([side] * 2 * targets + [risk or 0])
+    threshold = None
+    if last is not None:
+        moves[:], aims[:], threshold = (
+            (last.lower, last.upper, last.median),
+            last.aims,
+            last.threshold,
         )
-    moves, aims = np.array([last.lower, last.upper], float), np.array(last.aims)
-    for end, target in np.ndindex(moves.shape):
-        if len(sample := by_target[target].sample) >= FEWEST:
-            at, values = end * targets + target, sample.past[-WINDOW:, end, :, target]
-            aims[at] = aim = _aim(
-                side, sample.outside[:, end, target], sample.aims[:, at], 2 * side
-            )
-            if not np.isnan(values).all():
-                quantile = 1 - aim if end else aim
-                moves[end, target] = np.nanquantile(values, quantile, method="weibull")
-    moves += np.maximum(moves[0] - moves[1], 0) / 2 * np.array([[-1], [1]])
-    threshold = last.threshold
+    for target, sample in enumerate(basis.sample for basis in by_target):
+        if len(sample) >= FEWEST:
+            for end, at in enumerate((target, targets + target)):
+                aims[at] = _aim(side, sample.outside[:, end, target], sample.aims[:, at], 2 * side)
+            for mark, level in enumerate((aims[target], 1 - aims[targets + target], 0.5)):
+                if not np.isnan(values := sample.past[-WINDOW:, mark, :, target]).all():
+                    moves[mark, target] = np.nanquantile(values, level, method="weibull")
+    moves[:2] += np.maximum(moves[0] - moves[1], 0) / 2 * np.array([[-1], [1]])
     if risk is not None and len(whole):
         served, trials = whole[whole.accepted > 0], whole.trials()
         aims[-1] = _aim(risk, served.missed, served.aims[:, -1], risk)
@@ -204,8 +204,8 @@ def _adjust(
         if any(span.missed.sum() > risk * len(span) for span in spans):
             limits += [_supported(span, aims[-1]) for span in spans]
         threshold = min(limits, default=None)
-    lower, upper = moves.round(4).tolist()
-    content = lower, np.maximum(lower, upper).tolist(), threshold
+    lower, upper, median = moves.round(4).tolist()
+    content = lower, np.maximum(lower, upper).tolist(), median, threshold
     name = hashlib.sha256(msgspec.json.encode(content)).hexdigest()[:8]
     return Adjustment(name, *content, aims.round(5).tolist())
 

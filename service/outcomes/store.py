@@ -51,13 +51,16 @@ class OutcomeStore:
             rows.append((number := number + row.number, place, *msgspec.structs.astuple(row)[2:]))
         self._insert_predictions(connection, rows, model=model, version=version)
 
-    def with_keys(self, model: str, keys: Sequence[str]) -> list[Row]:
+    def with_keys(
+        self, model: str, keys: Sequence[str], connection: sa.Connection | None = None
+    ) -> list[Row]:
         """Oldest first. `labelled` is when its `label` came, if that is a real value."""
         labelled = sa.case((outcomes.c.real, outcomes.c.received)).label("labelled")
         query = sa.select(predictions, labelled, outcomes.c.label).select_from(_ANSWERED)
         query = query.where(predictions.c.key.in_(keys))
+        run = self._database.all if connection is None else connection.execute
         # The model is checked here, so that the database goes by the keys' index.
-        found = [row for row in self._database.all(query) if row.model == model]
+        found = [row for row in run(query) if row.model == model]
         return sorted(found, key=lambda row: (row.created, row.number))
 
     def count_keys(self, keys: Sequence[str]) -> int:

@@ -16,7 +16,7 @@ from demur.service.reviews.audits import Score
 from demur.service.reviews.capture import audit_key
 from demur.service.reviews.cases import Case
 from demur.service.reviews.database import Row
-from demur.service.reviews.store import Resolution, Store
+from demur.service.reviews.store import PIPELINE, Resolution, Store
 
 Decision = Literal["accept", "correct", "reject"]
 LONGEST_NAME, LONGEST_NOTE = 100, 2_000
@@ -26,6 +26,10 @@ def reviewer_name(text: str) -> str:
     name = " ".join(text.split())
     if not (0 < len(name) <= LONGEST_NAME and _is_storable(name)):
         raise DemurError(f"the reviewer's name must be 1 to {LONGEST_NAME} characters")
+    if name == PIPELINE:
+        raise DemurError(
+            f"the name {PIPELINE} marks real values; choose another, or send to /v1/reviews/labels"
+        )
     return name
 
 

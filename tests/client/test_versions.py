@@ -12,6 +12,7 @@ from PIL import Image
 
 import demur
 from demur.client import packed
+from demur.client.labels import Labelled
 from demur.client.transport import Connection
 from demur.inputs.image import MOST_PIXELS_PER_REQUEST
 from demur.local_server import local_server
@@ -111,6 +112,7 @@ def test_a_service_of_the_last_release_gets_json(served, old, fresh, monkeypatch
         result = client.predict(fresh, keys=range(len(fresh)))
     assert_same_answers(result, old.predict(fresh))
     assert result.version == old.version and bodies[1]["instances"][0]["key"] == "2000"
+    assert Labelled.of([{"closed": 2}, {"closed": 1}]) == 3
 
 
 def test_losing_the_certificate_in_a_swap_is_logged(served, model, fresh):

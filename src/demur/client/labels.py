@@ -23,9 +23,11 @@ class Labelled(int):
     @classmethod
     def of(cls, replies: Sequence[Mapping[str, Any]]) -> Self:
         names = "matched", "unknown", "unusable", "closed"
-        counts = {name: sum(reply[name] for reply in replies) for name in names}
+        # A service of the last release gives only `closed`.
+        counts = {name: sum(reply.get(name, 0) for reply in replies) for name in names}
         total = cls(counts["closed"])
-        vars(total).update(counts, problems=[p for reply in replies for p in reply["problems"]])
+        problems = [problem for reply in replies for problem in reply.get("problems", ())]
+        vars(total).update(counts, problems=problems)
         return total
 
     def __repr__(self) -> str:

@@ -216,3 +216,17 @@ def test_one_corrected_value_does_not_end_an_alarm(folder, tmp_path):
         client.label(dict(enumerate(values)))
         client.label({0: result.prediction[0]})
         assert monitor(server)["alarm"] == ["coverage"]
+
+
+def test_a_longer_tail_leaves_the_median_where_it_is(folder, tmp_path):
+    with (
+        with_reviews(folder / "braking.onnx", tmp_path / "r.db") as server,
+        demur.Client(server.url) as client,
+    ):
+        factors = np.where(np.arange(2_000) % 5, 1, 3)
+        client.label(day(client, 80, factor=factors[:400]).labels)
+        rows = braking(2_000, seed=81)
+        result = client.predict(rows, level=0.5, quantiles=[0.5], dry_run=True)
+    truth = rows["distance_m"].to_numpy() * factors
+    assert result.adjustment and 0.42 < np.mean(truth < result.quantiles[:, 0]) < 0.58
+    assert np.mean((result.lower <= truth) & (truth <= result.upper)) > 0.45

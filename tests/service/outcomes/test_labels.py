@@ -64,6 +64,8 @@ def test_a_real_value_outranks_estimates_and_can_be_corrected(folder, database, 
         history = review(server, ids[1])["history"]
         assert [(d["value"], d["note"]) for d in history] == [(300, "a guess"), (402, None)]
         assert monitor(server)["outcomes"] == 5
+        posing = call(server, f"/v1/reviews/{ids[0]}/undo", {"reviewer": "pipeline"})
+        assert posing.status == 422 and review(server, ids[0])["value"] == 401
         # A key that is used again names a new case, and leaves the old value alone.
         defer(server, [ORDINARY | {"key": 7}])
         label(server, (7, 26))
@@ -162,6 +164,10 @@ def test_one_idempotency_key_gives_a_keyed_row_one_review(folder, database, tmp_
         demur.score(client, tmp_path / "rows.parquet", tmp_path / "out.csv", idempotency_key="job")
         assert pl.read_csv(tmp_path / "out.csv")["review_id"].to_list() == ids[1:]
         assert metric(server, "demur_review_backlog") == 11
+        for value in (400, 400, 410):
+            assert client.predict(rows[:1], keys=["again"], idempotency_key="job").defer
+            client.label({"again": value})
+        assert [decision["value"] for decision in client.decisions()[0]] == [410]
 
         served.write_bytes((folder / "sampled.onnx").read_bytes())
         wait_until(lambda: metric(server, "demur_model_reloads_total", result="loaded"))
