@@ -76,7 +76,7 @@ class Evidence:
 
     def complete(self) -> Self:
         """The outcomes that have a value for every target."""
-        return self[~np.isnan(self.outside[:, 0]).any(axis=1)] if len(self) else self
+        return self[~np.isnan(self.outside[:, 0].sum(axis=1))] if len(self) else self
 
     def of_target(self, at: int) -> Self:
         """Those that have a value for that target, and only what they say of it."""

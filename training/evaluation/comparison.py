@@ -124,7 +124,12 @@ class _Gate:
         figure["margin"] = promises.deferred_margin(self._old, self._new, figure["old"])
         mends = risk is not None and (risk["old_low"] or 0) > (self._standard.policy.risk or 0)
         excused = mends or promises.promises_more(self._old, self._new)
-        figure["worse"] = figure["low"] > figure["margin"] and not excused
+        if figure["low"] > figure["margin"]:
+            # A model that accepts nothing keeps any promise.
+            figure["worse"] = not excused or (figure["new"] == 1 and not mends)
+            if not figure["worse"]:
+                change = change_words("deferred", figure)
+                self.notes.append(f"It defers more, {change}, as the price of its promise.")
 
 
 def _check_comparable(old: Model, new: Model) -> None:

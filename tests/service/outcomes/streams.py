@@ -33,5 +33,5 @@ def day(client, seed, count=400, factor=1.0):
     return Day(rows, result, truth, dict(zip(keys, truth.tolist(), strict=True)))
 
 
-def monitor(server):
-    return call(server, "/v1/models/braking").json()["outcomes"]
+def monitor(server, model="braking"):
+    return call(server, f"/v1/models/{model}").json()["outcomes"]

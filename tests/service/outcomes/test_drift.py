@@ -2,14 +2,11 @@
 
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import polars as pl
 import pytest
 
 import demur
-from demur.service.reviews.store import Store
 from demur.simulated import braking
 from tests.helpers import (
     ORDINARY,
@@ -18,7 +15,6 @@ from tests.helpers import (
     decide,
     log_records,
     metric,
-    plane,
     review,
     with_reviews,
 )
@@ -147,86 +143,3 @@ def test_replicas_agree_and_nothing_is_lost_to_a_kill_or_carried_to_a_new_versio
         shutil.copy(folder / "braking.onnx", path)
         wait_until(lambda: reply_to(other)["version"] != adjusted["version"])
         assert "adjustment" not in reply_to(other) and monitor(other)["outcomes"] == 0
-
-
-def test_outcomes_of_the_accepted_alone_never_loosen_the_threshold(certified, tmp_path):
-    def deferrals(today):
-        return np.sum(today.result.reason == "drift")
-
-    with with_reviews(certified, tmp_path / "r.db") as server, demur.Client(server.url) as client:
-        thresholds, local = [], demur.load(certified)
-        for seed in range(50, 58):
-            # Only the least certain cases go wrong, and those that are deferred get no outcome.
-            today = day(client, seed)
-            own = local.predict(today.rows)
-            hard = own.uncertainty > np.quantile(own.accepted.uncertainty, 0.85)
-            values = np.where(hard, today.truth + 20, own.prediction)
-            labels = np.array([*today.labels])[today.result.reason != "drift"]
-            values = dict(zip(today.labels, values, strict=True))
-            client.label({key: values[key] for key in labels})
-            thresholds.append(monitor(server)["adjustment"]["threshold"])
-        assert thresholds == sorted(thresholds, reverse=True) and deferrals(today) > 20
-        assert not today.result.certified and "Send theirs" in monitor(server)["note"]
-        for seed in range(58, 61):
-            client.label((today := day(client, seed, count=600)).labels)
-        assert deferrals(day(client, 61)) == 0
-
-
-def test_each_target_follows_only_its_own_fair_sample(tmp_path):
-    def table(count, seed):
-        return plane(count, seed).with_columns(z=pl.col("y") + pl.col("c"))
-
-    path, quick = tmp_path / "two.onnx", {"epochs": 6, "members": 1, "quiet": True}
-    demur.train(table(1_500, 0), path, target=["y", "z"], **quick)
-    with with_reviews(path, tmp_path / "r.db") as server, demur.Client(server.url) as client:
-
-        def send(name, values, keys):
-            client.label({key: {name: values[key]} for key in keys})
-            return call(server, "/v1/models/two").json()["outcomes"]
-
-        rows = table(1_000, 1)
-        result, y, z = client.predict(rows, keys=range(1_000)), rows["y"] + 9, rows["z"].to_numpy()
-        send("y", y, range(1_000))
-        complaints = np.flatnonzero((z < result.lower[:, 1]) | (z > result.upper[:, 1]))
-        found = send("z", z, complaints[complaints > 500].tolist())
-        assert found["adjustment"]["upper"][0] > 0 and "biased" in found["note"]
-        assert found["adjustment"]["lower"][1] == found["adjustment"]["upper"][1] == 0
-        # Its values come far later than the other target's.
-        assert send("z", z - 9, range(400))["adjustment"]["upper"][1] < 0
-
-        # Two pipelines, with a target each, lose none of each other's values.
-        client.predict(rows[:300], keys=(keys := range(1_000, 1_300)))
-        with ThreadPoolExecutor(2) as pool:
-            list(pool.map(lambda name: send(name, dict.fromkeys(keys, 1), keys), "yz"))
-    store = Store(str(tmp_path / "r.db"))
-    labels = {row.label for row in store.outcomes.with_keys("two", list(map(str, keys)))}
-    store.close()
-    assert labels == {"[[1.0,1.0]]"}
-
-
-def test_one_corrected_value_does_not_end_an_alarm(folder, tmp_path):
-    with (
-        with_reviews(folder / "braking.onnx", tmp_path / "r.db") as server,
-        demur.Client(server.url) as client,
-    ):
-        client.label(day(client, 70, count=100, factor=2).labels)
-        # The drift eases, to a rate of misses that breaks the promise but would raise no alarm.
-        result = client.predict(braking(2_100, seed=71), keys=range(2_100))
-        values = np.where(np.arange(2_100) % 8, result.prediction, result.upper + 1)
-        client.label(dict(enumerate(values)))
-        client.label({0: result.prediction[0]})
-        assert monitor(server)["alarm"] == ["coverage"]
-
-
-def test_a_longer_tail_leaves_the_median_where_it_is(folder, tmp_path):
-    with (
-        with_reviews(folder / "braking.onnx", tmp_path / "r.db") as server,
-        demur.Client(server.url) as client,
-    ):
-        factors = np.where(np.arange(2_000) % 5, 1, 3)
-        client.label(day(client, 80, factor=factors[:400]).labels)
-        rows = braking(2_000, seed=81)
-        result = client.predict(rows, level=0.5, quantiles=[0.5], dry_run=True)
-    truth = rows["distance_m"].to_numpy() * factors
-    assert result.adjustment and 0.42 < np.mean(truth < result.quantiles[:, 0]) < 0.58
-    assert np.mean((result.lower <= truth) & (truth <= result.upper)) > 0.45

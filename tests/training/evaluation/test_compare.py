@@ -101,6 +101,7 @@ def test_a_dropped_promise_fails_whatever_the_figures(old):
         assert abs(result["risk"]["difference"]) < 0.005
     assert compare(old, certified, rows)["passed"]
     assert compare(old, policy(review_budget=0.4), rows)["deferred"]["worse"]
+    assert compare(old, policy(max_uncertainty=0), rows)["deferred"]["worse"]
     shifted = compare(old, certified, rows.with_columns(pl.col("y") + 0.5))
     assert shifted["risk"]["worse"] and shifted["risk"]["new_low"] > 0.05
 
