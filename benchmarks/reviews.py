@@ -27,13 +27,14 @@ REQUESTS = {
     "A search by key": ("cases?search=run-76543", None),
     "Who holds what": ("cases?status=held", None),
 }
+KEYS = {"ordered": lambda at: f"order-{at:07d}", "random": lambda at: uuid.uuid4().hex}
 WORKLOADS = {
-    "1 row, 64 connections": (1, 64, False),
-    "The same, with keys": (1, 64, True),
-    "1 row alone, with keys": (1, 1, True),
-    "32 rows, 16 connections": (32, 16, False),
-    "1,000 rows, 4 connections": (1_000, 4, False),
-    "1,000 rows, with keys": (1_000, 4, True),
+    "1 row, 64 connections": (1, 64, None),
+    "The same, with ordered keys": (1, 64, "ordered"),
+    "The same, with random keys": (1, 64, "random"),
+    "1 row alone, with random keys": (1, 1, "random"),
+    "1,000 rows, 4 connections": (1_000, 4, None),
+    "The same 1,000, with ordered keys": (1_000, 4, "ordered"),
 }
 
 
@@ -51,19 +52,20 @@ def tenth_deferred(model: demur.Model, count: int) -> list[dict]:
     return rows[np.random.default_rng(0).permutation(chosen)].to_dicts()
 
 
-def rates(path: Path, rows: list[dict], *options: str) -> list[float]:
-    keyed = [row | {"key": uuid.uuid4().hex} for row in rows]
+def request_bodies(rows: list[dict], size: int, keys: str | None) -> list[bytes]:
+    if keys is not None:
+        rows = [row | {"key": KEYS[keys](at)} for at, row in enumerate(rows * 20)]
+    return [
+        json.dumps({"instances": rows[at : at + size]}).encode() for at in range(0, len(rows), size)
+    ]
+
+
+def rates(path: Path, bodies: list[list[bytes]], *options: str) -> list[float]:
     with local_server([path, "--device", "cpu", *options]) as server:
-        found = []
-        for size, connections, has_keys in WORKLOADS.values():
-            bodies = [
-                json.dumps({"instances": (keyed if has_keys else rows)[at : at + size]}).encode()
-                for at in range(0, len(rows), size)
-            ]
-            found.append(
-                size * wrk(f"{server.url}/predict", bodies, {}, connections, SECONDS).per_second
-            )
-        return found
+        return [
+            size * wrk(f"{server.url}/predict", sent, {}, connections, SECONDS).per_second
+            for (size, connections, _), sent in zip(WORKLOADS.values(), bodies, strict=True)
+        ]
 
 
 def queue_milliseconds(path: Path, database: str, row: dict) -> list[str]:
@@ -97,13 +99,17 @@ def main() -> None:
     arguments.add_argument("--skip-claims", action="store_true")
     chosen, path = arguments.parse_args(), simulated_model()
     rows = tenth_deferred(demur.load(path, "cpu"), 4_000)
+    bodies = [request_bodies(rows, size, keys) for size, _, keys in WORKLOADS.values()]
     with tempfile.TemporaryDirectory(dir=RESULTS) as folder, Postgres() as postgres:
         stores = {
             "SQLite": lambda: f"{folder}/{uuid.uuid4().hex}.db",
             "PostgreSQL": postgres.new_database,
         }
         rounds = [
-            [rates(path, rows), *(rates(path, rows, "--reviews", new()) for new in stores.values())]
+            [
+                rates(path, bodies),
+                *(rates(path, bodies, "--reviews", new()) for new in stores.values()),
+            ]
             for _ in range(ROUNDS)
         ]
         lines = [

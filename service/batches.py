@@ -121,7 +121,7 @@ def _give_replies(
             counted.append(codes)
             spans.append((first, start))
             if capture is not None:
-                capture.take(captured, first, job, request, result, at)
+                capture.take(captured, first, job, request, result, at, codes)
         if request.query is not None:
             # After the capture: audits measure coverage at the model's level.
             queried = result.predictions.between(at, at + request.rows).queried(request.query)
@@ -133,7 +133,9 @@ def _give_replies(
     stats.rows += start
     stats.answered += answered
     stats.dry_run += dry_run
-    stats.codes += b"".join(counted)
+    stats.codes += (taken := b"".join(counted))
+    if capture is not None:
+        capture.count(captured, taken)
 
 
 def _gather(requests: list[Decoded], width: int) -> tuple[Rows, bool]:

@@ -37,6 +37,7 @@ class _Keyed(msgspec.Struct, gc=False):
 
 
 _UNREAD, _KEYED = msgspec.json.Decoder(_Unread).decode, msgspec.json.Decoder(_Keyed).decode
+_TYPED = tuple, msgspec.Struct
 _encode = msgspec.json.Encoder().encode
 
 
@@ -123,7 +124,7 @@ def read_keys(keys: list[Any], count: int) -> list[str | None]:
 
 
 def _instances_keys(instances: list[Any], body: bytes) -> list[str | None] | None:
-    if isinstance(instances[0], tuple | msgspec.Struct):
+    if isinstance(instances[0], _TYPED):
         # The fast decoder has left out all that the model does not read.
         if b'"key"' not in body:
             return None

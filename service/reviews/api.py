@@ -150,7 +150,7 @@ def router(service: Service, writer: ReviewWriter) -> APIRouter:
         if store.database.backend.has_replicas and (
             await writer.call(store.outcomes.count_keys, list(values)) < len(values)
         ):
-            await asyncio.sleep(5 * FLUSH_SECONDS)
+            await asyncio.sleep(3 * FLUSH_SECONDS)
         counts, monitors = await writer.call(label, store, model, values, refused)
         writer.watch.update(monitors)
         return Response(msgspec.json.encode(counts), media_type="application/json")

@@ -57,14 +57,20 @@ class Capture:
         return CapturedBatch(rows, served, numbers, audits, time.time())
 
     def take(
-        self, batch: CapturedBatch, first: int, job: Job, request: Decoded, result: Results, at: int
+        self,
+        batch: CapturedBatch,
+        first: int,
+        job: Job,
+        request: Decoded,
+        result: Results,
+        at: int,
+        codes: bytes,
     ) -> None:
         """Gives the job what is to be stored, and the request its review ids.
 
         The request starts at `first` in the batch, and at `at` in `result`.
         """
         count, keys = request.rows, request.keys
-        codes = result.predictions.codes[at : at + count].tobytes()
         audits, stem = batch.audits[first : first + count], None
         if run := job.headers.get(IDEMPOTENCY_KEY):
             audits, stem = self._repeatable(run, job, request)
@@ -93,14 +99,16 @@ class Capture:
                     job.images = (job.images or {}) | {identifier: stored.image}
                 if deferred:
                     request.review_ids[row] = identifier
-        live = self._live
-        live.predictions += count
-        live.deferred += count - codes.count(0)
-        live.adjusted += count * (batch.predictions.adjustment is not None)
         if names is None:
             self._passed += count
         else:
             job.kept = self._kept(batch, first, names, codes, audits)
+
+    def count(self, batch: CapturedBatch, codes: bytes) -> None:
+        """`codes` are the decisions of all that it took of the batch."""
+        self._live.predictions += len(codes)
+        self._live.deferred += len(codes) - codes.count(0)
+        self._live.adjusted += len(codes) * (batch.predictions.adjustment is not None)
 
     def _kept(
         self, batch: CapturedBatch, first: int, keys: list[str | None], codes: bytes, audits: bytes
@@ -110,9 +118,11 @@ class Capture:
             if (code := codes[row]) != INVALID:
                 step += 1
                 if key is not None:
-                    numbers = batch.numbers.of(first + row, has_case=bool(code or audits[row]))
-                    about = batch.time, REASONS[code], adjustment, numbers
-                    kept.append(NewPrediction(step, audits[row], key, *about))
+                    audit, reason = audits[row], REASONS[code]
+                    numbers = batch.numbers.of(first + row, code + audit > 0)
+                    kept.append(
+                        NewPrediction(step, audit, key, batch.time, reason, adjustment, numbers)
+                    )
                     step = 0
         self._passed = step
         return kept

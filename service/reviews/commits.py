@@ -17,7 +17,7 @@ from demur.model import Model
 from demur.service.errors import Overloaded, StoreUnavailable
 from demur.service.jobs import Job, NewCase, NewPrediction, error_reply
 from demur.service.logs import log, with_fields
-from demur.service.reviews.database import SERVICE_SECONDS
+from demur.service.reviews.database import CHUNK, SERVICE_SECONDS
 from demur.service.reviews.health import UNAVAILABLE, Health
 from demur.service.reviews.store import Store
 
@@ -27,9 +27,9 @@ BEHIND = "the review store is behind; retry shortly"
 LARGE_BYTES = 1 << 20
 # In memory: one kept prediction, and each of its sites' targets.
 PREDICTION_BYTES, VALUE_BYTES = 400, 160
-FLUSH_SECONDS, RETRY_SECONDS = 0.05, 1.0
+FLUSH_SECONDS, RETRY_SECONDS = 0.1, 1.0
 # Accepted rows wait only while this much is unwritten, and only this long for a store that stalls.
-UNWRITTEN_BYTES, HOLD_SECONDS, HOLD_SECONDS_PER_BYTE = 2 << 20, 0.25, 1e-7
+UNWRITTEN_BYTES, HOLD_SECONDS, HOLD_SECONDS_PER_BYTE = 4 << 20, 0.25, 1e-7
 
 
 @dataclass(slots=True)
@@ -95,7 +95,8 @@ class GroupCommits:
             self._store.register(model.name, model.version, model.manifest)
         cases = [case for write in group for case in write.cases]
         images = {name: file for write in group for name, file in write.images.items()}
-        with self._store.database.writing() as connection:
+        is_one_statement = len(cases) <= CHUNK and not images and not any(kept.values())
+        with self._store.database.writing(is_one_statement) as connection:
             self._store.add(connection, cases, images)
             # In one order on every replica, so that their locks cannot cross.
             for model in sorted(kept, key=lambda model: (model.name, model.version)):

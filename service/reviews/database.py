@@ -31,7 +31,9 @@ class Backend(Protocol):
 
     def reading(self) -> contextlib.AbstractContextManager[sa.Connection]: ...
 
-    def writing(self) -> contextlib.AbstractContextManager[sa.Connection]: ...
+    def writing(
+        self, is_one_statement: bool
+    ) -> contextlib.AbstractContextManager[sa.Connection]: ...
 
     def lock_schema(self, connection: sa.Connection) -> None: ...
 
@@ -60,9 +62,9 @@ class Database:
         self.backend.engine.dispose()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
-        """A transaction that starts with a write. After `StoreUnavailable` it never commits."""
-        with self._failures(), self.backend.writing() as connection:
+    def writing(self, is_one_statement: bool = False) -> Iterator[sa.Connection]:
+        """A transaction. After `StoreUnavailable` it never commits."""
+        with self._failures(), self.backend.writing(is_one_statement) as connection:
             yield connection
 
     def all(self, query: Query) -> Sequence[Row]:

@@ -72,7 +72,7 @@ class Postgres:
             yield connection
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[sa.Connection]:
+    def writing(self, is_one_statement: bool) -> Iterator[sa.Connection]:
         with self.engine.connect() as connection:
             transaction = connection.scalar(self._begin_writing)
             yield connection
