@@ -1,6 +1,7 @@
 """What the review queue costs in throughput, and how quick it is among a million cases."""
 
 import contextlib
+import itertools
 import json
 import tempfile
 import time
@@ -28,10 +29,12 @@ REQUESTS = {
     "Who holds what": ("cases?status=held", None),
 }
 KEYS = {"ordered": lambda at: f"order-{at:07d}", "random": lambda at: uuid.uuid4().hex}
+NONE_DEFERRED = "1 row, with random keys and none deferred"
 WORKLOADS = {
     "1 row, 64 connections": (1, 64, None),
     "The same, with ordered keys": (1, 64, "ordered"),
     "The same, with random keys": (1, 64, "random"),
+    NONE_DEFERRED: (1, 64, "random"),
     "1 row alone, with random keys": (1, 1, "random"),
     "1,000 rows, 4 connections": (1_000, 4, None),
     "The same 1,000, with ordered keys": (1_000, 4, "ordered"),
@@ -98,8 +101,12 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--skip-claims", action="store_true")
     chosen, path = arguments.parse_args(), simulated_model()
-    rows = tenth_deferred(demur.load(path, "cpu"), 4_000)
-    bodies = [request_bodies(rows, size, keys) for size, _, keys in WORKLOADS.values()]
+    rows = tenth_deferred(model := demur.load(path, "cpu"), 4_000)
+    accepted = list(itertools.compress(rows, ~model.predict(rows).defer))
+    bodies = [
+        request_bodies(accepted if name == NONE_DEFERRED else rows, size, keys)
+        for name, (size, _, keys) in WORKLOADS.items()
+    ]
     with tempfile.TemporaryDirectory(dir=RESULTS) as folder, Postgres() as postgres:
         stores = {
             "SQLite": lambda: f"{folder}/{uuid.uuid4().hex}.db",

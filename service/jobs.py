@@ -14,7 +14,6 @@ from demur.policy import Limits
 from demur.predictions import Answer, Predictions
 from demur.query import HIGHEST_LEVEL, HIGHEST_QUANTILE, LOWEST_QUANTILE, MOST_QUANTILES, Query
 from demur.service.errors import RequestError, status_of
-from demur.service.outcomes.kept import Numbers
 
 Headers = Mapping[bytes, bytes]
 """Names are in lower case."""
@@ -162,7 +161,7 @@ class NewPrediction(msgspec.Struct, array_like=True, gc=False):
     created: float
     reason: str | None
     adjustment: str | None
-    numbers: Numbers | None
+    numbers: msgspec.Raw | None
 
 
 class Job(msgspec.Struct, gc=False):

@@ -21,13 +21,11 @@ class Numbers(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     window: list[float] | None = None
 
 
-read_numbers = msgspec.json.Decoder(Numbers).decode
+read_numbers, _encode = msgspec.json.Decoder(Numbers).decode, msgspec.json.Encoder().encode
 
 
 class KeptNumbers:
     """Of one batch. Its arrays are gathered only if some row is kept."""
-
-    __slots__ = ("_aims", "_arrays", "_scores", "_served", "_unadjusted", "_windows")
 
     def __init__(
         self,
@@ -38,18 +36,21 @@ class KeptNumbers:
     ) -> None:
         self._unadjusted, self._served, self._aims = unadjusted, served, aims
         self._windows = served.layout.windows(windows)
+        self._is_always_kept = served.layout.is_always_kept
         self._arrays: Floats | None = None
         self._scores: list[float] | None = None
 
-    def of(self, row: int, has_case: bool) -> Numbers | None:
-        if not (has_case or self._served.layout.is_always_kept):
+    def of(self, row: int, has_case: bool) -> msgspec.Raw | None:
+        """As JSON, which takes less memory and is no work for the garbage collector."""
+        if not (has_case or self._is_always_kept):
             return None
         if self._arrays is None:
             self._arrays = self._gather()
         arrays = self._arrays[row].tolist()
         score = None if self._scores is None else self._scores[row]
         window = None if self._windows is None else self._windows[row].tolist()
-        return Numbers(arrays[:3], score, arrays[3:] or None, self._aims, window)
+        unadjusted = None if self._aims is None else [arrays.pop(3), arrays.pop()]
+        return msgspec.Raw(_encode(Numbers(arrays, score, unadjusted, self._aims, window)))
 
     def _gather(self) -> Floats:
         served, unadjusted = self._served, self._unadjusted

@@ -48,7 +48,10 @@ class OutcomeStore:
         number, audit, rows = after.predictions - total, after.audits - audits, []
         for row in new:
             place = (audit := audit + 1) if row.audit else None
-            rows.append((number := number + row.number, place, *msgspec.structs.astuple(row)[2:]))
+            number += row.number
+            rows.append(
+                (number, place, row.key, row.created, row.reason, row.adjustment, row.numbers)
+            )
         self._insert_predictions(connection, rows, model=model, version=version)
 
     def with_keys(

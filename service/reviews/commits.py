@@ -26,7 +26,7 @@ BEHIND = "the review store is behind; retry shortly"
 # Larger writes have a limit of their own, so that they cannot use up the room of the rest.
 LARGE_BYTES = 1 << 20
 # In memory: one kept prediction, and each of its sites' targets.
-PREDICTION_BYTES, VALUE_BYTES = 400, 160
+PREDICTION_BYTES, VALUE_BYTES = 400, 100
 FLUSH_SECONDS, RETRY_SECONDS = 0.1, 1.0
 # Accepted rows wait only while this much is unwritten, and only this long for a store that stalls.
 UNWRITTEN_BYTES, HOLD_SECONDS, HOLD_SECONDS_PER_BYTE = 4 << 20, 0.25, 1e-7
