@@ -18,7 +18,12 @@ OTHERS = {"map-aleatoric": {"method": "map-aleatoric"}, "mc-dropout": {"method":
 HEAD_ONLY = {"map, dropout in the head": {"method": "map", "dropout_at": "head"}}
 MODELS = {"der": {}} | PAPER | OTHERS | HEAD_ONLY
 TRAIN_PEOPLE, EPOCHS, VAL_PEOPLE = 2_400, 3, 300
-LIFT_EPOCHS = 30
+HEADER = [
+    "Spearman, aleatoric / epistemic",
+    "Calibration error, each alone",
+    "Coverage",
+    "In ellipse",
+]
 
 
 def file_stem(task: str, name: str) -> str:
@@ -39,13 +44,6 @@ def in_2d(name: str, train: Path, val: Path, images: Path) -> dict[str, object]:
     return demur.evaluate(model, val, images=images, quiet=True)
 
 
-def lifted(name: str, poses: Path) -> dict[str, object]:
-    model, _ = trained(
-        file_stem("lift", name), poses, epochs=LIFT_EPOCHS, quiet=True, **MODELS[name]
-    )
-    return demur.evaluate(model, poses, quiet=True)
-
-
 def line(name: str, found: dict, unit: float) -> list[str]:
     parts, spearman = ("aleatoric", "epistemic"), found["joint_mean"]
     errors = [found["calibration_by_part"].get(part, {}).get("after") for part in parts]
@@ -61,26 +59,15 @@ def line(name: str, found: dict, unit: float) -> list[str]:
 
 
 def main() -> None:
-    data = parser(__doc__, "the folder that holds keypoints/lspet and pose3d").parse_args().data
+    data = parser(__doc__, "the folder that holds keypoints/lspet").parse_args().data
     folder = data / "keypoints/lspet"
     files = (
         first_people(folder / "train.json", TRAIN_PEOPLE),
         first_people(folder / "val.json", VAL_PEOPLE),
     )
-    header = [
-        "Spearman, aleatoric / epistemic",
-        "Calibration error, each alone",
-        "Coverage",
-        "In ellipse",
-    ]
-    found = resumable(
-        "lift", lifted, [(n, data / "pose3d/cmu_mocap_16j.npz") for n in ("der", *PAPER)]
-    )
-    lines = [line(job[0], own, 1_000) for job, own in found.items()]
-    print_table("3D lifting, on other subjects", ["Model", "PCK@0.2", "MPJPE (mm)", *header], lines)
     found = resumable("pose-methods", in_2d, [(name, *files, folder) for name in MODELS])
     lines = [line(job[0], own, 1) for job, own in found.items()]
-    print_table("2D pose", ["Model", "PCK@0.2", "MPJPE (px)", *header], lines)
+    print_table("2D pose", ["Model", "PCK@0.2", "MPJPE (px)", *HEADER], lines)
 
 
 if __name__ == "__main__":
