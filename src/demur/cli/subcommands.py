@@ -187,18 +187,17 @@ def serve(models: tuple[str, ...], **chosen: Any) -> None:
 def bench(targets: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
     """Load-test model files on a server of its own, or a running server at a URL."""
     from demur.io.files import check_destination
-    from demur.loadtest import results, sweep
+    from demur.loadtest import page, results, sweep
 
     asked = BenchOptions(**chosen)
     if asked.html:
         check_destination(asked.html, *targets, asked.data)
     measured = sweep.run(targets, asked)
-    click.echo(
-        json.dumps(results.as_json(measured), indent=2) if as_json else results.text(measured)
-    )
+    figures = results.as_json(measured)
+    click.echo(json.dumps(figures, indent=2) if as_json else results.text(measured, asked))
     if asked.html:
-        results.write_page(asked.html, measured)
-    if failure := results.failure(measured, asked.max_p99):
+        page.write_page(asked.html, measured, asked)
+    if failure := next((m.failure for m in measured if m.failure), None):
         raise DemurError(failure)
 
 

@@ -53,7 +53,7 @@ def run(targets: Sequence[str], options: BenchOptions) -> list[Measurement]:
                 service.ask(path, bodies[0])
                 send(bodies, 1, min(1.0, WARM_UP_SHARE * seconds), rate)
                 load = send(bodies, connections, seconds, rate)
-                measured.append(measurement(manifest, size, connections, rate, load))
+                measured.append(measurement(manifest, size, connections, options, load))
                 advance((before + done / len(plan)) / len(manifests))
     return measured
 
