@@ -8,8 +8,6 @@ from typing import Any
 import msgspec
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -20,12 +18,12 @@ from demur.errors import DemurError, quoted
 from demur.inputs.image import BOX_NAMES
 from demur.service.auth import guarded
 from demur.service.batcher import Batcher
+from demur.service.docs import add_docs_routes
 from demur.service.errors import FAILED, HttpError, NotFound, Overloaded, RequestError, status_of
 from demur.service.jobs import Codec, Reply, error_reply
 from demur.service.limits import most_instances
 from demur.service.logs import REQUEST_ID, RequestLog, log, with_fields
 from demur.service.metrics import Scrape
-from demur.service.openapi import describe_api
 from demur.service.protocols.json import resembles_a_parameter
 from demur.service.state import Service
 
@@ -60,6 +58,7 @@ def create_app(service: Service) -> ASGIApp:
     _add_predict_routes(app, service)
     app.include_router(_model_routes(service))
     _add_operations_routes(app, service)
+    add_docs_routes(app, service)
     if service.writer is not None:
         from demur.service.reviews import api, page
 
@@ -219,19 +218,6 @@ def _add_operations_routes(app: FastAPI, service: Service) -> None:
         reviews = [] if service.writer is None else await service.writer.metrics()
         scrape = Scrape(service.registry, service.unrouted_errors, reviews)
         return Response(generate_latest(scrape), media_type=CONTENT_TYPE_LATEST)
-
-    @app.get("/openapi.json", include_in_schema=False)
-    async def openapi(request: Request) -> dict[str, Any]:
-        trusted = service.access.to_read(dict(request.scope["headers"])) is None
-        return describe_api(app, service, with_models=trusted)
-
-    @app.get("/docs", include_in_schema=False)
-    async def docs() -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title="demur")
-
-    @app.get("/", include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("docs")
 
 
 async def _predict(request: Request, batcher: Batcher, codec: Codec) -> Response:

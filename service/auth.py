@@ -68,7 +68,7 @@ class Access:
 
     def named_reviewer(self, headers: Headers) -> str | None:
         """The name that the request's review key carries, if any."""
-        return self.review_keys.get(_given_key(headers))
+        return self.review_keys.get(given_key(headers))
 
 
 def guarded(check: Callable[[Headers], HttpError | None]) -> Any:
@@ -107,13 +107,13 @@ def _named_keys(text: str) -> dict[bytes, str | None]:
     return dict(zip(keys, names, strict=True))
 
 
-def _given_key(headers: Headers) -> bytes:
+def given_key(headers: Headers) -> bytes:
     scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
     return (headers.get(b"x-api-key") or (key if scheme.lower() == b"bearer" else b"")).strip()
 
 
 def _check_key(headers: Headers, keys: Iterable[bytes], what: str) -> HttpError | None:
-    if _is_one_of(given := _given_key(headers), keys):
+    if _is_one_of(given := given_key(headers), keys):
         return None
     return HttpError(401, f"{'that is not' if given else 'this needs'} {what}; {_HOW}")
 

@@ -1,5 +1,6 @@
 """The OpenAPI document, with each model's own columns and a request that works."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -90,6 +91,8 @@ def _operation(model: Model, tag: str, request: Schema, reply: type) -> Schema:
     responses = {"200": _response("One answer for each instance, in order.", reply)}
     responses |= {status: _response(meaning, Error) for status, meaning in ERRORS.items()}
     about = f"{method_line(model.manifest)}\n\n{policy_line(model.manifest)}"
+    # A description is Markdown, and this one has the targets' names in it.
+    about = re.sub(r"[\\`*_~\[\]<>&]", r"\\\g<0>", about)
     return _post(tag, request, responses, summary=f"Predict with {model.name}", description=about)
 
 

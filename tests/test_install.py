@@ -1,5 +1,6 @@
 """The package as a user gets it: in a new environment, outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,8 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
 
     def accepts(model):
         with local_server([model], command=[str(demur)]) as server:
-            assert call(server, "/docs").status == 200
+            files = re.findall(r'"(static/.*?)"', call(server, "/docs").body.decode())
+            assert [call(server, f"/{file}").status for file in files] == [200] * 3
             return not call(server, "/predict", {"instances": [ORDINARY]}).json()["predictions"][0][
                 "defer"
             ]
