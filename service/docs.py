@@ -16,7 +16,9 @@ POLICY = (
     "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
     "frame-ancestors 'none'; base-uri 'none'"
 )
-NO_KEY = "Press **Authorize** and enter your key to see each model's columns and a request that works."
+NO_KEY = (
+    "Press **Authorize** and enter your key to see each model's columns and a request that works."
+)
 WRONG_KEY = "**That key was not accepted.** Press **Authorize**, log out and enter another."
 
 

@@ -62,7 +62,7 @@ def test_the_page_charts_each_results_rate_and_latency(benched, browser):
             assert read == pytest.approx(result[f"{name}_ms"], rel=0.05)
 
 
-def test_the_table_and_the_page_say_what_was_asked_and_what_failed(slow_url, browser, tmp_path):
+def test_the_table_and_the_page_say_what_was_asked_and_what_failed(slow_url, request, tmp_path):
     # One connection answers at most 50 a second, and the other measurement gets only errors.
     options = BenchOptions(rate=200, seconds=0.2, max_p99=100)
     slow, refused = measured = [
@@ -75,7 +75,8 @@ def test_the_table_and_the_page_say_what_was_asked_and_what_failed(slow_url, bro
     ]
     assert slow.seconds >= 0.8 and slow.requests_per_second == pytest.approx(40 / slow.seconds)
     write_page(tmp_path / "bench.html", measured, options)
-    page = browser.new_page(viewport={"width": 1_100, "height": 760})
+    # The browser starts only now, because its event loop and the generator's cannot both run.
+    page = request.getfixturevalue("browser").new_page(viewport={"width": 1_100, "height": 760})
     page.goto((tmp_path / "bench.html").as_uri())
     picture(page, "bench-failed")
     table, reached = results.text(measured, options), number(slow.requests_per_second)
