@@ -63,8 +63,7 @@ def train(options: TrainOptions) -> Model:
     """Fits, exports and calibrates a model, and saves it to `out` if that is given.
 
     `data` is a path, a pandas or Polars frame, a dict of columns, a list of dicts, or a torch
-    Dataset of (input, target) pairs. `train(X, y)` works too. A copy of `trunk` turns a Dataset's
-    inputs into features.
+    Dataset of (input, target) pairs. `train(X, y)` works too.
     """
     trunk = None if options.trunk is None else UserModule(options.trunk, False)
     if trunk is None and (needs_a_table(options.data) or not is_dataset(options.data)):

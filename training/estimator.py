@@ -28,10 +28,10 @@ class NoModel(DemurError, AttributeError):
 
 
 class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
-    """`demur.train` for a table. The parameters are its options, and `options` takes any others.
+    """`demur.train` for a table, as a scikit-learn estimator. It needs the `sklearn` extra.
 
-    `predict` gives the predictions alone, and `answer` gives them with their intervals and
-    decisions. After `fit`, `model_` is the `demur.Model`, which can be saved and served.
+    The parameters are options of `train`. `random_state` is its `seed`, `target_transform` is its
+    `transform`, and `options` is a dict of any others.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return tags
 
     def fit(self, X: Any, y: Any) -> Self:
-        """`X` is an array of numbers, or a frame, which may also have text and dates."""
+        """Trains a model. `X` is an array of numbers, or a frame, which may have text and dates."""
         if y is None:
             raise DemurError("Regressor requires y to be passed, but the target y is None")
         inputs = self._table(X, reset=True)
@@ -86,13 +86,17 @@ class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
     @property
     def model_(self) -> Model:
+        """The fitted `demur.Model`, which can be saved and served."""
         check_is_fitted(self)
         if isinstance(self._fitted, Uncalibrated):
             raise NoModel(f"there is no model to serve: {self._too_few}")
         return self._fitted
 
     def predict(self, X: Any, return_std: bool = False) -> Floats | tuple[Floats, Floats]:
-        """With `return_std`, also the total uncertainty. A row that cannot be read is an error."""
+        """The prediction for every row, deferred or not. A row that cannot be read is an error.
+
+        With `return_std`, it also returns the total uncertainty.
+        """
         check_is_fitted(self)
         if isinstance(self._fitted, Uncalibrated) and not return_std:
             return self._like_y(self._fitted.predict(self._table(X)))
@@ -101,7 +105,7 @@ class Regressor(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return (prediction, self._like_y(answers.uncertainty)) if return_std else prediction
 
     def answer(self, X: Any, **options: Any) -> Predictions:
-        """`options` are those of `Model.predict`."""
+        """The predictions with their intervals and decisions. `options` go to `Model.predict`."""
         return self.model_.predict(self._table(X), **options).indexed_like(X)
 
     def _table(self, X: Any, reset: bool = False) -> Any:

@@ -44,7 +44,8 @@ def _method_option(keyword: str, help: str, **bounds: Any) -> Any:
 class SplitOptions(Options, heading="Columns"):
     split_by: str | None = option(
         None,
-        "Keep this column's groups together, or backtest by its dates. `none` splits at random.",
+        "When rows are held out, keep this column's groups together, or hold out its latest dates. "
+        "`none` splits at random.",
         usual="found from the data",
         metavar="COL|none",
     )
@@ -55,14 +56,22 @@ class SplitOptions(Options, heading="Columns"):
 
 
 class ColumnOptions(SplitOptions, heading="Columns"):
-    target: Names = _columns("What to predict.", usual="the last column")
-    prediction: Names = _columns("Another model's prediction of each target, to keep as it is.")
+    target: Names = _columns("The columns to predict.", usual="the last column")
+    prediction: Names = _columns(
+        "The columns with another model's prediction of each target. demur keeps those "
+        "predictions, and adds uncertainty."
+    )
     ignore: Names = _columns("Columns to leave out.")
     categorical: Names = _columns("Columns whose values are labels, even if they are numbers.")
     numeric: Names = _columns("Columns to use as numbers, even if they look like ids or dates.")
-    date: Names = _columns("Dates written as numbers: Unix time, 20240131, serials or years.")
+    date: Names = _columns(
+        "Columns of dates written as numbers: Unix time, 20240131, spreadsheet serials or years."
+    )
     corrections: Any = option(
-        (), "From `reviews export`: fitted, and never held out.", multiple=True, metavar="FILE"
+        (),
+        "A file from `demur reviews export`. Its rows are fitted, and never held out.",
+        multiple=True,
+        metavar="FILE",
     )
 
     @property
@@ -78,21 +87,41 @@ class ColumnOptions(SplitOptions, heading="Columns"):
 
 
 class MethodOptions(Options, heading="For some methods only"):
-    multivariate: bool = option(False, "Give several targets a full covariance.")
-    samples: int | None = _method_option("samples", "MC-dropout masks.", ge=2, le=1_024)
-    dropout: float | None = _method_option("dropout", "MC-dropout rate.", gt=0, lt=1)
-    dropout_at: Literal["stages", "head"] | None = _method_option("dropout_at", "For images.")
-    lambda_: float | None = _method_option("lambda_", "Weight of the regulariser.", ge=0)
-    evidence: Literal["amini", "meinert"] | None = _method_option("evidence", "Its formula.")
-    power: int | None = _method_option("power", "Of the regulariser's residual.", ge=1, le=2)
+    multivariate: bool = option(False, "Also estimate the covariances between the targets.")
+    samples: int | None = _method_option("samples", "The number of dropout masks.", ge=2, le=1_024)
+    dropout: float | None = _method_option("dropout", "The dropout rate.", gt=0, lt=1)
+    dropout_at: Literal["stages", "head"] | None = _method_option(
+        "dropout_at", "Where an image model applies dropout: after each stage, or only in the head."
+    )
+    lambda_: float | None = _method_option(
+        "lambda_", "The weight of the evidence regulariser.", ge=0
+    )
+    evidence: Literal["amini", "meinert"] | None = _method_option(
+        "evidence",
+        "The regulariser's total evidence: 2 nu + alpha (amini), or nu + 2 alpha (meinert).",
+    )
+    power: int | None = _method_option(
+        "power", "The power of the error in the regulariser.", ge=1, le=2
+    )
 
 
 class ImageOptions(Options, heading="Images"):
-    backbone: str | None = option(None, "A timm model, or a folder with one.")
-    pretrained: bool = option(True, "Download the backbone's weights.")
-    learning_rate: float | None = option(None, "Of the backbone.", gt=0, lt=1, usual=0.0006)
+    backbone: str | None = option(
+        None, "The image network: a timm model's name, or a folder with one."
+    )
+    pretrained: bool = option(
+        True, "Start from the backbone's pretrained weights, which are downloaded."
+    )
+    learning_rate: float | None = option(
+        None, "The learning rate of the backbone.", gt=0, lt=1, usual=0.0006
+    )
     image_size: int | tuple[int, int] | None = option(
-        None, "The longer side.", ge=4, le=2_048, usual="the data's, up to 256", type=int
+        None,
+        "The longer side of the image that the model sees, in pixels.",
+        ge=4,
+        le=2_048,
+        usual="the data's, up to 256",
+        type=int,
     )
 
 
@@ -100,11 +129,17 @@ class ModuleOptions(Options):
     """For a user's module or dataset, so they have no flags. docs/torch.md describes them."""
 
     layout: Literal["numbers", "joints", "map"] | None = None
+    """What a dataset's targets are. By default they are plain numbers."""
     output: str | Sequence[str | None] | None = None
+    """What the module's output is, such as "heatmaps", or a name for each of its parts."""
     mean: float | Sequence[float] | None = None
+    """Subtracted from pixels of 0 to 1 before the module sees them: one number, or three."""
     std: float | Sequence[float] | None = None
+    """The pixels are then divided by this: one number, or three."""
     box_margin: float | None = None
+    """For keypoints: the factor by which a person's box is widened before it is cut out."""
     center_crop: float | None = None
+    """Take this share of the image from its middle, and do not stretch it."""
 
     def refuse_module_options(self, has_module: bool, has_dataset: bool) -> None:
         if self.layout and not has_dataset:
@@ -119,14 +154,22 @@ class ModuleOptions(Options):
 
 
 class FitOptions(ModuleOptions, DeviceOptions, ImageOptions, MethodOptions, heading="The fit"):
-    method: str = option("der", f"One of {', '.join(METHODS)}.", metavar="NAME")
-    transform: Literal["auto", "none", "sqrt", "log"] = option("auto", "Of the targets.")
-    seed: int = option(0, "For the split and the fit.", ge=0, le=2**32 - 1)
-    epochs: int | None = option(None, "Passes over the data; else by its size.", ge=1, le=10**6)
+    method: str = option(
+        "der", f"How to estimate uncertainty: {', '.join(METHODS)}.", metavar="NAME"
+    )
+    transform: Literal["auto", "none", "sqrt", "log"] = option(
+        "auto", "Fit the targets' square root or logarithm. `auto` chooses from the data."
+    )
+    seed: int = option(0, "The random seed for the split and the fit.", ge=0, le=2**32 - 1)
+    epochs: int | None = option(
+        None, "The number of passes over the data.", ge=1, le=10**6, usual="by the data's size"
+    )
     minutes: float | None = option(None, "A time budget for the fit.", gt=0)
-    members: int | None = option(None, "Networks in the ensemble.", ge=1, le=64)
-    width: int | None = option(None, "Units in each hidden layer.", ge=4, le=2_048)
-    batch_size: int | None = option(None, "Rows in one step, over all processes.", ge=2, le=65_536)
+    members: int | None = option(None, "The number of networks in the ensemble.", ge=1, le=64)
+    width: int | None = option(None, "The number of units in each hidden layer.", ge=4, le=2_048)
+    batch_size: int | None = option(
+        None, "The number of rows in one step, over all processes.", ge=2, le=65_536
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -167,18 +210,28 @@ class FitOptions(ModuleOptions, DeviceOptions, ImageOptions, MethodOptions, head
 
 class PolicyOptions(LimitOptions, heading="Intervals and deferral"):
     review_budget: float | None = option(
-        None, "Share of cases to defer.", ge=0, lt=1, usual=DEFAULT_BUDGET
+        None, "The share of ordinary cases to defer to a person.", ge=0, lt=1, usual=DEFAULT_BUDGET
     )
     tolerance: float | str | Mapping[str, float | str] | None = option(
-        None, "Certify that accepted answers are this close: 5, 10% or price=10%,days=5."
+        None,
+        "Certify that accepted answers are this close to the truth, such as 5, 10% or "
+        "price=10%,days=5.",
     )
     risk: float | None = option(
-        None, "Share that may miss the tolerance.", gt=0, lt=1, usual=DEFAULT_RISK
+        None,
+        "The share of accepted answers that may miss the tolerance.",
+        gt=0,
+        lt=1,
+        usual=DEFAULT_RISK,
     )
     level: float | None = option(
-        None, "Coverage of the intervals.", gt=0, lt=1, usual=DEFAULT_LEVEL
+        None,
+        "The share of true values that the intervals should hold.",
+        gt=0,
+        lt=1,
+        usual=DEFAULT_LEVEL,
     )
-    new_rows: bool = option(False, "Affirm that these rows did not train the wrapped model.")
+    new_rows: bool = option(False, "Confirm that the wrapped model was not trained on these rows.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -257,6 +310,7 @@ class TrainOptions(TrainingOptions):
     data: Any = field(kw_only=False)
     out: PathLike | None = field(default=None, kw_only=False)
     trunk: "nn.Module | None" = None
+    """A torch module that turns inputs into features. A copy of it is fitted, under the head."""
 
 
 class WrapOptions(TrainingOptions):
@@ -280,12 +334,19 @@ class CompareOptions(Verbosity, DeviceOptions, ReadOptions, SplitOptions, ByOpti
     new: "Model | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
     margin: float | None = option(
-        None, "A rise in error, as a share, that does not count.", ge=0, usual="what seeds vary by"
+        None,
+        "Allow the error to rise by this share, such as 0.05.",
+        ge=0,
+        usual="what two seeds may differ by",
     )
 
 
 class EvaluateOptions(Verbosity, DeviceOptions, ReadOptions, ByOption):
     model: "Model | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
-    ood: Any = option(None, "Unusual rows, to test how well they are told apart.", metavar="DATA")
+    ood: Any = option(
+        None,
+        "Unusual rows. Also measure how well the model tells them from the others.",
+        metavar="DATA",
+    )
     report: PathLike | None = option(None, "Write a page for choosing a threshold.", metavar="HTML")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 
 class DemurError(ValueError):
-    """Says what is wrong, where, and what to do, in one line."""
+    """A fault that you can put right. The message says what is wrong, where, and what to do."""
 
 
 class Faults(DemurError):
@@ -27,7 +27,7 @@ def refuse(label: str, faults: Sequence[str]) -> None:
 
 
 class Unreachable(DemurError):
-    """A service gave no answer, even after the retries. Later it may."""
+    """A service gave no answer, even after the retries. The same call may work later."""
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ def _check(declared: Field[Any], value: Any) -> None:
         and all(getattr(operator, name)(value, at) for name, at in bounds.items())
         and value != float("inf")
     ):
-        limits = " and ".join(f"{_BOUNDS[name]} {at:,}" for name, at in bounds.items())
+        limits = bounds_of(declared)
         wanted = f"a number {limits}" if float in types else f"a whole number, {limits}"
     else:
         return
@@ -89,6 +89,11 @@ def types_of(declared: Field[Any]) -> dict[Any, tuple[Any, ...]]:
 
 def choices_of(declared: Field[Any]) -> tuple[str, ...]:
     return types_of(declared).get(Literal, ())
+
+
+def bounds_of(declared: Field[Any]) -> str:
+    bounds = declared.metadata["bounds"]
+    return " and ".join(f"{_BOUNDS[name]} {at:,}" for name, at in bounds.items())
 
 
 def flag(keyword: str) -> str:

@@ -66,7 +66,12 @@ class Graph:
 
 
 class Model:
-    """Get one from `demur.load` or `demur.train`. Threads may share it."""
+    """A model file that is ready to answer. Get one from `demur.load` or `demur.train`.
+
+    `name` is the file's stem, and `version` is the start of its SHA-256. `columns` and `targets`
+    name its inputs and what it predicts. `manifest` has all that the file says about itself.
+    Threads may share a model, and it can be pickled.
+    """
 
     def __init__(self, content: bytes, name: str, device: Device = "auto") -> None:
         self.name, self._device_when_copied = name, "cpu" if device == "cpu" else "auto"
@@ -98,9 +103,11 @@ class Model:
 
     @property
     def device(self) -> str:
+        """`"cuda"` if any batch runs on the GPU, and otherwise `"cpu"`."""
         return self.graph.runner.device
 
     def save(self, path: PathLike) -> None:
+        """Writes the model as one ONNX file, which `demur.load` and `demur serve` read."""
         check_destination(path)
         with atomic_write(path) as file:
             file.write(self.graph.runner.content)
@@ -120,10 +127,14 @@ class Model:
         """Answers for a dict, a list of dicts or lists, an array, or a pandas or Polars frame.
 
         An image is a path, a file's bytes, a Pillow image or an array, alone or in a dict with
-        a `box`. The three limits can only defer more than the model's own policy does.
+        a `box`.
 
         `level` sets the coverage of `lower` and `upper`. `quantiles` asks for the field of that
         name, and `above` for `probability_above`. None of these changes a decision.
+
+        `max_aleatoric`, `max_epistemic` and `max_uncertainty` also defer any row whose noise,
+        model uncertainty or total uncertainty is higher. Like `above`, each is one number or a
+        dict by target. A row that cannot be read is deferred, unless `on_invalid` is "error".
         """
         check_defer_or_error("on_invalid", on_invalid)
         limits = self.limits(max_aleatoric, max_epistemic, max_uncertainty)
@@ -187,7 +198,7 @@ class Model:
 
 
 def load(path: PathLike, device: Device = "auto") -> Model:
-    """Opens a file that `demur train` wrote. `device` is "auto", "cpu" or "cuda"."""
+    """Opens a model file that demur wrote. `device` is "auto", "cpu" or "cuda"."""
     with _loading(path):
         return Model(Path(path).read_bytes(), Path(path).stem, device)
 

@@ -1,8 +1,9 @@
 """The papers' heads and losses as plain torch modules, for a training loop of your own.
 
 A head takes [..., features] and gives a named tuple of [..., targets] tensors, which its loss
-takes with the true values. `demur.wrap` keeps what a model with such a head gives. Equation
-numbers are those of Meinert et al., "The Unreasonable Effectiveness of Deep Evidential Regression".
+takes with the true values. A true value that is NaN adds nothing to the loss. `demur.wrap` keeps
+the uncertainty that a model with such a head gives. Equation numbers are those of Meinert et al.,
+"The Unreasonable Effectiveness of Deep Evidential Regression".
 """
 
 from collections.abc import Sequence
@@ -40,6 +41,8 @@ _SMALLEST = 1e-6
 
 
 class NormalInverseGamma(NamedTuple):
+    """What `EvidentialHead` gives. `gamma` is the prediction."""
+
     gamma: Tensor
     nu: Tensor
     alpha: Tensor
@@ -47,17 +50,20 @@ class NormalInverseGamma(NamedTuple):
 
     @property
     def aleatoric_variance(self) -> Tensor:
-        """Eq. 3."""
+        """The variance of the noise: beta / (alpha - 1), as in Eq. 3."""
         return self.beta / (self.alpha - 1)
 
     @property
     def epistemic_variance(self) -> Tensor:
-        """Eq. 3."""
+        """The variance of the prediction: the aleatoric variance / nu, as in Eq. 3."""
         return self.aleatoric_variance / self.nu
 
 
 class NormalInverseWishart(NamedTuple):
-    """`nu` and `alpha` are [...], and `psi_factor`, Psi's Cholesky factor, is [..., n, n]."""
+    """What `MultivariateEvidentialHead` gives for n targets. `gamma` is the prediction.
+
+    `nu` and `alpha` are [...]. `psi_factor` is the Cholesky factor of Psi, and is [..., n, n].
+    """
 
     gamma: Tensor
     nu: Tensor
@@ -66,15 +72,17 @@ class NormalInverseWishart(NamedTuple):
 
     @property
     def aleatoric_covariance(self) -> Tensor:
+        """The covariance of the noise: Psi / (2 (alpha - 1))."""
         return gram(self.psi_factor) / (2 * (self.alpha - 1))[..., None, None]
 
     @property
     def epistemic_covariance(self) -> Tensor:
+        """The covariance of the prediction: the aleatoric covariance / nu."""
         return self.aleatoric_covariance / self.nu[..., None, None]
 
 
 class EvidentialGaussian(NamedTuple):
-    """A Gaussian whose variance is beta / nu."""
+    """What `EvidentialGaussianHead` gives: a Gaussian of mean gamma and variance beta / nu."""
 
     gamma: Tensor
     nu: Tensor
@@ -82,12 +90,17 @@ class EvidentialGaussian(NamedTuple):
 
 
 class Gaussian(NamedTuple):
+    """What `GaussianHead` gives."""
+
     mean: Tensor
     variance: Tensor
 
 
 class MultivariateGaussian(NamedTuple):
-    """`scale_tril`, the covariance's Cholesky factor, is [..., n, n]."""
+    """What `MultivariateGaussianHead` gives for n targets.
+
+    `scale_tril` is the Cholesky factor of the covariance, and is [..., n, n].
+    """
 
     mean: Tensor
     scale_tril: Tensor
@@ -105,7 +118,7 @@ class _Head(nn.Module):
 
 
 class EvidentialHead(_Head):
-    """Amini et al.'s head, for `AminiLoss` or `MeinertLoss`."""
+    """Amini et al.'s evidential head, for `AminiLoss` or `MeinertLoss`."""
 
     def __init__(self, features: int, targets: int = 1) -> None:
         super().__init__(features, [targets] * 4)
@@ -117,7 +130,7 @@ class EvidentialHead(_Head):
 
 
 class MultivariateEvidentialHead(_Head):
-    """The same with a full covariance over the targets, for `AminiLoss`."""
+    """An evidential head with a full covariance over the targets, for `AminiLoss`."""
 
     def __init__(self, features: int, targets: int) -> None:
         super().__init__(features, [targets, 1, 1, targets**2])
@@ -129,7 +142,7 @@ class MultivariateEvidentialHead(_Head):
 
 
 class EvidentialGaussianHead(_Head):
-    """For `EvidentialGaussianLoss`."""
+    """Meinert et al.'s Gaussian evidential head, for `EvidentialGaussianLoss`."""
 
     def __init__(self, features: int, targets: int = 1) -> None:
         super().__init__(features, [targets] * 3)
@@ -140,7 +153,7 @@ class EvidentialGaussianHead(_Head):
 
 
 class GaussianHead(_Head):
-    """For `GaussianLoss`."""
+    """Gives a mean and a variance for each target, for `GaussianLoss`."""
 
     def __init__(self, features: int, targets: int = 1) -> None:
         super().__init__(features, [targets] * 2)
@@ -151,7 +164,7 @@ class GaussianHead(_Head):
 
 
 class MultivariateGaussianHead(_Head):
-    """The same with a full covariance over the targets."""
+    """Gives means and a full covariance over the targets, for `GaussianLoss`."""
 
     def __init__(self, features: int, targets: int) -> None:
         super().__init__(features, [targets, targets**2])
@@ -192,9 +205,9 @@ class _Loss(nn.Module):
 
 
 class AminiLoss(_Loss):
-    """Eq. 4: the t's negative log-likelihood, and `lambda_` x the error x the evidence.
+    """The Student-t negative log-likelihood, plus `lambda_` x the error x the evidence (Eq. 4).
 
-    The evidence is 2 nu + alpha, or nu + 2 alpha if it is "meinert".
+    The evidence is 2 nu + alpha, or nu + 2 alpha if `evidence` is "meinert".
     """
 
     power: int | None = None
@@ -216,7 +229,7 @@ class AminiLoss(_Loss):
 
 
 class MeinertLoss(AminiLoss):
-    """Eq. 11: the same, with the error divided by the t's width and raised to `power`."""
+    """`AminiLoss`, with the error divided by the t's width and raised to `power` (Eq. 11)."""
 
     def __init__(
         self,
@@ -230,7 +243,7 @@ class MeinertLoss(AminiLoss):
 
 
 class EvidentialGaussianLoss(_Loss):
-    """Eq. 12: log(variance) + (1 + `lambda_` x nu) x error^2 / variance."""
+    """The loss log(variance) + (1 + `lambda_` x nu) x error^2 / variance (Eq. 12)."""
 
     def __init__(self, lambda_: float = 2.0, reduction: Reduction = "mean") -> None:
         super().__init__(reduction)

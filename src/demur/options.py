@@ -20,13 +20,19 @@ class Verbosity(Options):
 
 
 class DeviceOptions(Options, heading="Hardware"):
-    device: Device = option("auto", "auto takes CUDA if it works.", envvar="DEMUR_DEVICE")
+    device: Device = option(
+        "auto", "Where to compute. `auto` uses a GPU if one works.", envvar="DEMUR_DEVICE"
+    )
 
 
 class LimitOptions(Options, heading="Fixed limits, in the target's units"):
-    max_aleatoric: PerTarget | None = option(None, "Defer above this noise.")
-    max_epistemic: PerTarget | None = option(None, "Defer above this model uncertainty.")
-    max_uncertainty: PerTarget | None = option(None, "Defer above this total uncertainty.")
+    max_aleatoric: PerTarget | None = option(None, "Defer a case whose noise is above this.")
+    max_epistemic: PerTarget | None = option(
+        None, "Defer a case whose model uncertainty is above this."
+    )
+    max_uncertainty: PerTarget | None = option(
+        None, "Defer a case whose total uncertainty is above this."
+    )
 
     @property
     def maxima(self) -> dict[str, Any]:
@@ -34,7 +40,11 @@ class LimitOptions(Options, heading="Fixed limits, in the target's units"):
 
 
 class QueryOptions(Options, heading="The distribution"):
-    level: float | None = option(None, "Coverage of lower and upper.", usual="the model's")
+    level: float | None = option(
+        None,
+        "The share of true values that should lie between `lower` and `upper`.",
+        usual="the model's",
+    )
     quantiles: Sequence[float] | None = option(None, "Add these quantiles, such as 0.1,0.5,0.99.")
     above: PerTarget | None = option(None, "Add the probability of exceeding this value.")
 
@@ -43,26 +53,51 @@ class ScoreOptions(Verbosity, DeviceOptions, ReadOptions, LimitOptions, QueryOpt
     model: "Model | Client | PathLike" = field(kw_only=False)
     data: Any = field(kw_only=False)
     out: PathLike | None = field(default=None, kw_only=False)
-    deferred: PathLike | None = option(None, "Write the deferred rows here.", metavar="FILE")
+    deferred: PathLike | None = option(
+        None,
+        "Write the deferred rows to this file, and only the accepted ones to the output.",
+        metavar="FILE",
+    )
     prefix: str = option("", "Put this before the names of the new columns.")
     format: Literal["csv", "tsv", "parquet", "jsonl"] | None = option(
-        None, "Of the output.", usual="by its extension, or csv"
+        None, "The format of the output.", usual="by its extension, or csv"
     )
-    key: str | None = option(None, "With a URL: names rows in the review queue.", metavar="COL")
-    idempotency_key: str | None = option(None, "With a URL: a rerun under it queues no case twice.")
+    key: str | None = option(
+        None, "With a URL: the column that names each row, for reviews and outcomes.", metavar="COL"
+    )
+    idempotency_key: str | None = option(
+        None, "With a URL: a name for this job, so that running it again queues no case twice."
+    )
     on_unreachable: Literal["error", "defer"] | None = option(
-        None, "With a URL: fail, or defer the rows that get no answer.", usual="error"
+        None,
+        "With a URL: whether to fail or to defer the rows when the service gives no answer.",
+        usual="error",
     )
     quiet: bool = option(True, "Print no progress or notices.", default=False)
 
 
 class BenchOptions(DeviceOptions, Verbosity, ReadOptions):
     batch_sizes: tuple[int, ...] | None = option(
-        None, "Instances per request.", ge=1, le=100_000, usual="1,32,1000"
+        None,
+        "The numbers of instances in one request to try.",
+        ge=1,
+        le=100_000,
+        usual="1,32,1000, or 1 with a rate",
     )
-    concurrency: tuple[int, ...] | None = option(None, "Connections.", ge=1, le=4_096, usual="1,64")
-    rate: float | None = option(None, "Hold this many requests a second instead.", gt=0, le=10**6)
-    seconds: float = option(2, "For each measurement.", gt=0, le=3_600)
-    data: str | None = option(None, "Take instances from this table.", metavar="DATA")
-    max_p99: float | None = option(None, "Fail above this many ms, or on any error.", gt=0)
+    concurrency: tuple[int, ...] | None = option(
+        None, "The numbers of connections to try.", ge=1, le=4_096, usual="1,64, or 256 with a rate"
+    )
+    rate: float | None = option(
+        None,
+        "Send this many requests a second, and not as many as the server takes.",
+        gt=0,
+        le=10**6,
+    )
+    seconds: float = option(2, "How long each measurement runs.", gt=0, le=3_600)
+    data: str | None = option(
+        None, "Send the first rows of this data, and not made-up instances.", metavar="DATA"
+    )
+    max_p99: float | None = option(
+        None, "Fail if a p99 latency is over this many milliseconds, or on any error.", gt=0
+    )
     html: str | None = option(None, "Write the results as a page with charts.", metavar="FILE")

@@ -79,41 +79,55 @@ class PredictReply(msgspec.Struct, omit_defaults=True, gc=False):
 
 @dataclass(repr=False)
 class Predictions:
-    """Each field is an array with a row per instance, and then any targets, joints or pixels.
+    """The answers that `predict` returns.
 
-    A part that the method does not estimate is None. An invalid row's numbers are NaN.
+    An array has a row for each instance, and then axes for any targets, joints or pixels. A part
+    that the method does not estimate is None. An invalid row's numbers are NaN.
+
+    `answers[3]` is one row's answer, with the fields of the HTTP API, and a loop gives each in
+    turn. A slice, a mask or a list of positions gives a part, which is a Predictions too.
     """
 
     targets: Sequence[str]
+    """The names of what is predicted."""
     prediction: Floats
+    """The median, or a wrapped model's own prediction."""
     aleatoric: Floats | None
+    """The standard deviation of the noise. More training data does not reduce it."""
     epistemic: Floats | None
+    """The standard deviation of the prediction. More training data near the input reduces it."""
     lower: Floats
+    """The lower end of the interval."""
     upper: Floats
+    """The upper end of the interval."""
     novelty: Floats
+    """The share of held-out instances that are less unusual than this one, from 0 to 1."""
     aleatoric_covariance: Floats | None
+    """From a multivariate model: the covariance of the noise between the targets."""
     epistemic_covariance: Floats | None
+    """From a multivariate model: the covariance of the predictions."""
     codes: Codes
     """Positions in `demur.policy.REASONS`."""
     causes: dict[int, list[str]]
     details: dict[int, str]
     certified: bool
-    """The model's certificate covers these decisions."""
+    """Whether the model's certificate covers these decisions."""
     layout: Layout
     mean: Floats | None = None
     """The expected value, from a table model. `prediction` is the median."""
     distribution: Distribution | None = None
     """Kept only until a query has been answered."""
     quantiles: Floats | None = None
-    """Its last axis has the quantiles, in the order asked."""
+    """The quantiles that were asked for, in that order, on the last axis."""
     probability_above: Floats | None = None
+    """The probability that the truth is over the value that was given as `above`."""
     review_ids: dict[int, str] = field(default_factory=dict)
     positions: Indices | None = None
-    """Of a part: where each of its rows is in the whole."""
+    """In a part, such as `deferred`: the position of each of its rows in the whole."""
     version: str | None = None
-    """Of the model that answered. None if a service gave no answer."""
+    """The version of the model that answered. None if a service gave no answer."""
     adjustment: str | None = None
-    """Names the adjustment from outcomes that a service applied, if any."""
+    """The name of the adjustment from outcomes that a service applied, if any."""
     scores: Floats | None = None
     """[rows, scores]: what a tolerance policy's threshold applies to. A service leaves it out."""
     query: Query | None = None
@@ -171,28 +185,30 @@ class Predictions:
         return captioned(self.layout.draw(picture, scale, answer), [verdict])
 
     def to_polars(self) -> "pl.DataFrame":
-        """The columns that `demur.score` adds to a table."""
+        """A Polars frame of the columns that `demur.score` adds to a table."""
         from demur.outputs.frames import answer_frame
 
         return answer_frame(self)
 
     def to_pandas(self) -> Any:
-        """The same, with the index of the frame that was passed, or else the rows' positions."""
+        """The same columns for pandas, with the index of any pandas frame that was passed."""
         frame = self.to_polars().to_pandas()
         index = self.positions if self.index is None else self.index
         return frame if index is None else frame.set_axis(index)
 
     @property
     def sites(self) -> Layout:
-        """The layout. Of a pose, `sites.names` are the joints."""
+        """Where an instance has its targets. For a pose, `sites.names` lists the joints."""
         return self.layout
 
     @functools.cached_property
     def defer(self) -> Flags:
+        """True for each row that a person should decide."""
         return self.codes.astype(bool)
 
     @functools.cached_property
     def reason(self) -> NDArray[np.object_]:
+        """None for an accepted row, and otherwise "uncertain", "novel", "invalid" or "drift"."""
         return _REASONS[self.codes]
 
     @functools.cached_property
@@ -207,20 +223,22 @@ class Predictions:
 
     @functools.cached_property
     def review_id(self) -> NDArray[np.object_]:
-        """Of a deferred row, from a service that has a review queue."""
+        """The id of a deferred row's case, from a service that has a review queue."""
         return self._scatter(self.review_ids)
 
     @functools.cached_property
     def accepted(self) -> Self:
+        """The rows whose answers may be used as they are."""
         return self.take(np.flatnonzero(~self.defer))
 
     @functools.cached_property
     def deferred(self) -> Self:
+        """The rows that a person should decide."""
         return self.take(np.flatnonzero(self.defer))
 
     @functools.cached_property
     def uncertainty(self) -> Floats:
-        """Total standard deviation."""
+        """The total standard deviation, from the aleatoric and the epistemic part."""
         parts = [part for part in (self.aleatoric, self.epistemic) if part is not None]
         return np.asarray(np.hypot.reduce(parts))
 

@@ -38,10 +38,14 @@ CLASH_PREFIX = "model_"
 
 @dataclass
 class Scored:
+    """What `demur.score` returns when it writes to `out`."""
+
     rows: int = 0
+    """How many rows were scored."""
     deferred: collections.Counter[str] = field(default_factory=collections.Counter)
     """How many rows were deferred for each reason."""
     first_problem: str | None = None
+    """What is wrong with the first invalid row."""
     versions: collections.Counter[str] = field(default_factory=collections.Counter)
     """How many rows each version of the model answered. A service may swap it meanwhile."""
 
@@ -54,9 +58,9 @@ class Scored:
 
 @takes(ScoreOptions)
 def score(options: ScoreOptions) -> Scored | Any:
-    """Writes every row of `data` to `out`, or with `deferred`, the deferred rows there instead.
+    """Writes every row of `data` to `out`, with its answer appended, as `demur predict` does.
 
-    `model` may be a service's URL or a Client. `key` then names the column that identifies rows.
+    `model` is a Model, a model file, a Client or a service's URL. `data` is a path or a frame.
     Without `out`, the rows come back as a frame: pandas for pandas, and otherwise Polars.
     """
     model, data, out, deferred = options.model, options.data, options.out, options.deferred

@@ -39,7 +39,8 @@ from demur.training.tasks.detect import open_for_model
 def calibrate(options: CalibrateOptions) -> Model:
     """Calibrates a model on new labels, or on its own held-out rows with a new policy.
 
-    An option that is not given stays as the model has it.
+    `model` is a Model or a model file, and `data` is as for `train`. An option that is not given
+    stays as the model has it. The new model is returned, and saved to `out` if that is given.
     """
     model, data, out, quiet = options.model, options.data, options.out, options.quiet
     asked, reading, split_by = options, options.only(ReadOptions), options.split_by

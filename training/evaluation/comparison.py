@@ -33,7 +33,11 @@ Key = tuple[str, str | None]
 @takes(CompareOptions)
 @np.errstate(all="ignore")
 def compare(options: CompareOptions) -> dict[str, Any]:
-    """The figures of `demur compare --json`. `passed` says whether `new` may replace `old`."""
+    """Compares two models on labelled rows that neither was fitted to.
+
+    Each is a Model or a model file, and `data` is as for `train`. The result has the figures of
+    `demur compare --json`, and its `passed` says whether `new` may replace `old`.
+    """
     old, new = (
         m if isinstance(m, Model) else load(m, options.device) for m in (options.old, options.new)
     )

@@ -29,7 +29,11 @@ MOST_GROUPS = 200
 @takes(EvaluateOptions)
 @np.errstate(all="ignore")
 def evaluate(options: EvaluateOptions) -> dict[str, Any]:
-    """The figures of `demur evaluate --json`. With several targets, each is a dict by target."""
+    """Measures a model on labelled rows that it was not fitted to.
+
+    `model` is a Model or a model file, and `data` is as for `train`. The result has the figures
+    of `demur evaluate --json`. With several targets, each of those is a dict by target.
+    """
     model, data, report, quiet = options.model, options.data, options.report, options.quiet
     by, ood, reading = options.by, options.ood, options.only(ReadOptions)
     if report is not None:

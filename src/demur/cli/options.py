@@ -71,6 +71,7 @@ def declared(kind: type[keywords.Options], first: Sequence[str] = (), env: str =
             details |= field.metadata["click"] | {"help": field.metadata["help"]}
             flag += f"/--no-{flag[2:]}" if details["default"] is True else ""
             command = click.option(flag, field.name, **details)(command)
+            command.__click_params__[-1].bounds = keywords.bounds_of(field)
             if field.name not in first:
                 command.__click_params__[-1].heading = field.metadata["heading"]
         return command
@@ -83,4 +84,4 @@ def call(function: Callable[..., Any], options: keywords.Options) -> Any:
     return inspect.unwrap(function)(options)
 
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

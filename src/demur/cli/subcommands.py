@@ -29,7 +29,9 @@ data = click.argument(
 )
 out = click.option("--out", required=True, metavar="MODEL.onnx", help="The model file to write.")
 database = click.argument("database", envvar="DEMUR_REVIEWS")
-model_name = click.option("--model", metavar="NAME", help="Needed if the database has several.")
+model_name = click.option(
+    "--model", metavar="NAME", help="The model whose cases to use, if the database has several."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -80,6 +82,7 @@ def _print_trained(model: "demur.Model", path: str) -> None:
 def calibrate(**chosen: Any) -> None:
     """Give a model new labels or a new policy, without training again.
 
+    DATA is new labelled data, or the training data, of which only the held-out rows are used.
     An option that is not given stays as the model has it.
     """
     _print_saved(options.call(demur.calibrate, CalibrateOptions(**chosen)), chosen["out"])
@@ -91,7 +94,10 @@ def calibrate(**chosen: Any) -> None:
 @options.as_json
 @options.declared(EvaluateOptions)
 def evaluate(as_json: bool, **chosen: Any) -> None:
-    """Measure a model on labelled rows that it was not fitted to."""
+    """Measure a model on labelled rows that it was not fitted to.
+
+    DATA is new labelled data, or the training data, of which only the held-out rows are used.
+    """
     figures = options.call(demur.evaluate, EvaluateOptions(**chosen))
     from demur.training.evaluation.text import figures_text
 
@@ -107,7 +113,8 @@ def evaluate(as_json: bool, **chosen: Any) -> None:
 def compare(as_json: bool, **chosen: Any) -> None:
     """Say whether a new model may replace an old one, from labelled rows that neither fitted.
 
-    It exits with 1 if NEW is worse beyond noise, or drops one of OLD's promises.
+    OLD and NEW are model files. The command exits with 1 if NEW is worse beyond noise, or drops
+    one of OLD's promises.
     """
     result = options.call(demur.compare, CompareOptions(**chosen))
     from demur.training.evaluation.comparison_text import comparison_text
@@ -147,11 +154,16 @@ def inspect(model: str, as_json: bool) -> None:
     "--out",
     default="-",
     metavar="FILE",
-    help="CSV, Parquet, JSON Lines, or a picture or a folder to draw in.  [default: -]",
+    help="The table to write: CSV, TSV, Parquet or JSON Lines. For an image model, it may be a "
+    "picture or a folder to draw the answers in.  [default: standard output]",
 )
 @options.declared(ScoreOptions)
 def predict(**chosen: Any) -> None:
-    """Score a table: its rows, in order, with the answers appended."""
+    """Score a table: write its rows, in order, with the answers appended.
+
+    The model is a file, or the URL of a served one, whose key is read from DEMUR_API_KEY.
+    For an image model, DATA may also be an image, a folder of them or a COCO file.
+    """
     from demur.text.progress import notice
 
     scored = options.call(demur.score, ScoreOptions(**chosen))
@@ -174,7 +186,10 @@ def _print_saved(model: "demur.Model", path: str) -> None:
 @click.argument("models", nargs=-1, required=True, envvar="DEMUR_MODELS", type=click.Path())
 @options.declared(Settings, env="DEMUR_")
 def serve(models: tuple[str, ...], **chosen: Any) -> None:
-    """Serve model files, or a folder of them, over HTTP. A file that changes is swapped in."""
+    """Serve model files, or a folder of them, over HTTP. A file that changes is swapped in.
+
+    MODELS may also be given as DEMUR_MODELS, with its paths separated as in PATH.
+    """
     from demur.service.server import serve as run
 
     run(models, Settings(**chosen))
@@ -185,7 +200,10 @@ def serve(models: tuple[str, ...], **chosen: Any) -> None:
 @options.as_json
 @options.declared(BenchOptions)
 def bench(targets: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
-    """Load-test model files on a server of its own, or a running server at a URL."""
+    """Load-test model files on a server of its own, or a running server at a URL.
+
+    A model's URL tests that model alone. A server's key is read from DEMUR_API_KEY.
+    """
     from demur.io.files import check_destination
     from demur.loadtest import page, results, sweep
 
@@ -202,8 +220,14 @@ def bench(targets: tuple[str, ...], as_json: bool, **chosen: Any) -> None:
 
 
 @commands.command()
-@click.option("--folder", default="demo", show_default=True, help="For the table and the models.")
-@click.option("--port", type=click.IntRange(0, 65_535), help="[default: 8000, or a free one]")
+@click.option(
+    "--folder", default="demo", show_default=True, help="Where to write the table and the models."
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65_535),
+    help="The port to serve on.  [default: 8000, or a free one]",
+)
 def demo(folder: str, port: int | None) -> None:
     """Train two models on a simulated table, serve them, and ask them."""
     from demur.cli.demo import run
@@ -213,17 +237,29 @@ def demo(folder: str, port: int | None) -> None:
 
 @commands.group()
 def reviews() -> None:
-    """Export or cancel the cases in a review database."""
+    """Export or cancel the cases in a review database.
+
+    DATABASE is the SQLite file or PostgreSQL URL that `demur serve --reviews` was given. It may
+    also be given as DEMUR_REVIEWS.
+    """
 
 
 @reviews.command()
 @database
-@click.option("--out", required=True, metavar="FILE", help="A table, or .json for joints.")
+@click.option(
+    "--out", required=True, metavar="FILE", help="The table to write, or a .json file for joints."
+)
 @model_name
-@click.option("--audits", is_flag=True, help="Write the audits, for `calibrate` and `evaluate`.")
-@click.option("--outcomes", is_flag=True, help="Write every real value with its key and answer.")
-@click.option("--since", metavar="DATE", help="Only what was predicted then or later, in UTC.")
-@click.option("--until", metavar="DATE", help="Only what was predicted before then.")
+@click.option(
+    "--audits", is_flag=True, help="Write the audits instead, for `calibrate` and `evaluate`."
+)
+@click.option(
+    "--outcomes", is_flag=True, help="Write every real value instead, with its key and its answer."
+)
+@click.option(
+    "--since", metavar="DATE", help="Write only what was predicted at this time or later, in UTC."
+)
+@click.option("--until", metavar="DATE", help="Write only what was predicted before this time.")
 def export(
     database: str,
     out: str,
@@ -260,9 +296,13 @@ def export(
 @reviews.command()
 @database
 @model_name
-@click.option("--version", help="Only this model version's cases.")
-@click.option("--older-than-days", type=click.FloatRange(0), help="Only cases this old.")
-@click.option("--all", "everything", is_flag=True, help="Every open case of the model.")
+@click.option("--version", help="Cancel only the cases of this version of the model.")
+@click.option(
+    "--older-than-days",
+    type=click.FloatRange(0),
+    help="Cancel only the cases that are at least this old.",
+)
+@click.option("--all", "everything", is_flag=True, help="Cancel every open case of the model.")
 def cancel(
     database: str,
     model: str | None,

@@ -28,8 +28,9 @@ Prepared = tuple[Outgoing, Json, Query | None]
 
 
 class Client:
-    """`url` is a service's or, if it has several models, one model's. Threads may share it.
+    """A served model, used as a loaded one is. Threads may share it, and `with` closes it.
 
+    `url` is the service's. If that has several models, name one as `model`, or give its own URL.
     `api_key` defaults to the variable DEMUR_API_KEY. `timeout` is in seconds, for each try.
     When the service cannot be reached, `on_unreachable` chooses between raising
     `demur.Unreachable` and answering every row concerned as deferred.
@@ -58,7 +59,7 @@ class Client:
         self._connection.close()
 
     def describe(self) -> Described:
-        """The model that is served now."""
+        """The `name`, `version`, `method`, `targets` and limits of the model that is served now."""
         path = model_path(
             self._described.name if self._described else self._connection.only_model()
         )
@@ -83,10 +84,11 @@ class Client:
         dry_run: bool = False,
         idempotency_key: str | None = None,
     ) -> Predictions:
-        """As `Model.predict`, in as many requests as it takes. One version answers them all.
+        """Works as `Model.predict` does. One version of the model answers all the rows.
 
-        `keys`, or a `key` in each row, name the rows in the review queue. Calling again with the
-        same rows and `idempotency_key` creates no second review.
+        `keys`, or a `key` in each row, name the rows for reviews and outcomes. Calling again with
+        the same rows and `idempotency_key` creates no second review. With `dry_run`, the service
+        stores nothing.
         """
         check_defer_or_error("on_invalid", on_invalid)
         rows, keys = collected(rows), None if keys is None else list(keys)
@@ -114,17 +116,17 @@ class Client:
         return result.indexed_like(rows)
 
     def review(self, review_id: str) -> dict[str, Any]:
-        """Its `status` is open, accepted, corrected, rejected or cancelled."""
+        """One review case. Its `status` is open, accepted, corrected, rejected or cancelled."""
         return dict(self._connection.ask(f"/v1/reviews/{quote(review_id, safe='')}"))
 
     def decisions(self, after: int = 0) -> tuple[list[dict[str, Any]], int]:
-        """This model's next decisions, and the cursor to pass as `after` next time."""
+        """The next decisions on this model's cases, and the cursor to pass as `after` next time."""
         query = urlencode({"after": after, "limit": 1_000, "model": self._known().name})
         page = self._connection.ask(f"/v1/reviews/feed?{query}")
         return page["decisions"], page["cursor"]
 
     def label(self, values: Mapping[Any, Any]) -> Labelled:
-        """Sends real values by key. The result says how many were matched, unknown or unusable."""
+        """Sends real values, as a dict from each row's key to its value."""
         return send_labels(self._connection, self._known(), values)
 
     def query(self, level: Any, quantiles: Any, above: Any) -> Query | None:

@@ -10,11 +10,14 @@ from demur.client.transport import Connection
 
 
 class Labelled(int):
-    """Each label is matched, unknown or unusable. As a number, this is `closed`."""
+    """What `Client.label` returns. Used as a number, it is `closed`."""
 
     matched: int
+    """Labels that found their prediction or their case."""
     unknown: int
+    """Labels whose key was never sent, or is no longer kept."""
     unusable: int
+    """Labels that could not be read."""
     closed: int
     """Open cases that the labels ended."""
     problems: list[dict[str, str]]

@@ -15,14 +15,27 @@ class ReadOptions(Options, heading="Reading a file"):
         (), "A value that means missing, such as -200. Can be repeated.", multiple=True
     )
     decimal: DecimalMark | None = option(None, "The file's decimal mark.")
-    date_order: DateOrder | None = option(None, "The order of day, month and year.")
-    header_row: int | None = option(None, "The row with the column names, from 1.", ge=0)
-    no_header: bool = option(False, "The columns are column_1, column_2 and so on.")
+    date_order: DateOrder | None = option(
+        None, "The order of day, month and year in the file's dates."
+    )
+    header_row: int | None = option(
+        None, "The number of the row with the column names, counted from 1. 0 means none.", ge=0
+    )
+    no_header: bool = option(
+        False, "The file has no header. Name its columns column_1, column_2 and so on."
+    )
     names: Sequence[str] = option("", "Column names, in place of the file's.", metavar="A,B,...")
-    delimiter: str | None = option(None, "The character between cells, `tab` or `space`.")
+    delimiter: str | None = option(
+        None, "The character between cells, or the word `tab` or `space`."
+    )
     encoding: str | None = option(None, "The text encoding, such as cp1250.")
     sheet: str | None = option(None, "The sheet of a workbook.")
-    images: PathLike | None = option(None, "Where the data's images are.", metavar="FOLDER")
+    images: PathLike | None = option(
+        None,
+        "The folder that the images' file names start from.",
+        usual="the data's folder",
+        metavar="FOLDER",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
