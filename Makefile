@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOWEST_PIP := $(PIP:.venv/%=.venv-lowest/%) --no-compile
 
-.PHONY: demo test lint gpu-check test-lowest
+.PHONY: demo test lint reference gpu-check test-lowest
 
 demo: .venv/.train
 	$(BIN)/demur demo
@@ -18,6 +18,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# docs/commands.md and docs/python.md, from the help texts and docstrings.
+reference: .venv/.dev
+	$(BIN)/python docs/reference.py
 
 # Fails, and does not skip, on a machine whose GPU does not work.
 gpu-check: .venv/.dev
