@@ -27,8 +27,16 @@ ERRORS = {
     "415": "The body is compressed.",
     "422": "An instance or a parameter cannot be read.",
     "429": "The model's queue is full. Retry after the Retry-After header's seconds.",
-    "503": "The review store is down, or the service is stopping. Retry likewise.",
+    "503": "The review store is down, or the service is stopping. Retry after Retry-After.",
     "504": "The review store went silent during a commit. Retry with the same Idempotency-Key.",
+}
+# Left to itself, Swagger UI would fill these bodies with random text that fits their schemas.
+REVIEW_EXAMPLES = {
+    "/v1/reviews/claim": {"reviewer": "ada"},
+    "/v1/reviews/{review_id}/release": {"reviewer": "ada"},
+    "/v1/reviews/{review_id}/decision": {"reviewer": "ada", "decision": "accept"},
+    "/v1/reviews/{review_id}/undo": {"reviewer": "ada"},
+    "/v1/reviews/labels": {"labels": [{"key": "example", "value": 23.9}]},
 }
 
 
@@ -49,6 +57,8 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
     for operation in (each for path in document["paths"].values() for each in path.values()):
         operation["responses"].pop("422", None)
         operation["responses"]["default"] = _response("What is wrong, and what to do.", Error)
+    for path, body in REVIEW_EXAMPLES.items() if service.writer else ():
+        document["paths"][path]["post"]["requestBody"]["content"][JSON]["example"] = body
     if service.access.api_keys:
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]

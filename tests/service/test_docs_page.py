@@ -1,11 +1,16 @@
 """`/docs` in a browser that can reach nothing but the service."""
 
+import html
 import json
+from types import SimpleNamespace
 
 import pytest
+from markdown_it import MarkdownIt
 from playwright.sync_api import expect
 
 from demur.local_server import local_server
+from demur.service.openapi import REVIEW_EXAMPLES, _operation
+from tests.helpers import call, defer, with_reviews
 from tests.service.reviews.pages import picture
 
 KEY = "k" * 24
@@ -84,3 +89,23 @@ def test_a_key_shows_the_models_and_is_sent_with_the_example(folder, open_docs):
         page.get_by_role("button", name="Remove authorization").click()
         expect(page.locator(".info")).to_contain_text("enter your key")
         assert "braking" not in page.content()
+
+
+def test_the_review_routes_examples_work(folder, tmp_path):
+    with with_reviews(folder / "braking.onnx", tmp_path / "reviews.db") as server:
+        (review_id,), paths = defer(server), call(server, "/openapi.json").json()["paths"]
+        posts = {p for p in paths if p.startswith("/v1/reviews") and "post" in paths[p]}
+        assert posts == set(REVIEW_EXAMPLES)
+        for path in REVIEW_EXAMPLES:
+            example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
+            assert call(server, path.format(review_id=review_id), example).status == 200, path
+
+
+def test_a_targets_name_is_not_read_as_markdown(model):
+    name = "*a* _b_ <i>c ![d](e) `f` &lt;"
+    targets = [model.manifest.targets[0].model_copy(update={"name": name})]
+    renamed = SimpleNamespace(
+        name="m", manifest=model.manifest.model_copy(update={"targets": targets})
+    )
+    described = _operation(renamed, "predict", {}, dict)["post"]["description"]
+    assert html.escape(name) in MarkdownIt().render(described)
