@@ -126,6 +126,13 @@ def test_a_file_is_routed_through_a_service_with_keys(folder, tmp_path):
     assert cases[0]["instance"]["surface"] == "ash" and "thick" in str(cases[1]["instance"])
 
 
+def test_a_reviewer_sees_whole_numbers_as_they_were_sent(model):
+    table = model.manifest.input
+    (stored,) = table.matrix_instances(model.read([WILD | {"tread_mm": 5.5}]).values)
+    shown = [str(field.value) for field in table.review_fields(stored, ())]
+    assert shown == ["320", "0", "dry", "5.5"]
+
+
 def test_a_service_that_is_not_there_never_gives_an_accept(tmp_path):
     url = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(demur.Unreachable):

@@ -281,6 +281,9 @@ class TableInput(Input):
                 flag = _oddity(column, cell)
             except DemurError:
                 cell, flag = None, "Not sent"
+            # The client sends every number as a float, and 33 should not be shown as 33.0.
+            if isinstance(cell, float) and cell.is_integer() and abs(cell) < 1e15:
+                cell = int(cell)
             flag = flag or "Unusual beside the other inputs" * (column.name in causes)
             seen = column_words(column).removeprefix("number ").removeprefix("category: ")
             fields.append(ReviewField(column.name, cell, seen, flag))
