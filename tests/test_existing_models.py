@@ -32,7 +32,7 @@ SHORT = {"epochs": 15, "members": 1, "quiet": True}
 def served(tmp_path_factory):
     """The server, and what the last example left in its variables."""
     place = tmp_path_factory.mktemp("manual")
-    (place / "demo").mkdir(), (place / "models").mkdir()
+    (place / "demo").mkdir()
     braking(1_200).drop("noise_m").write_csv(place / "demo/braking.csv")
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(place):
         train = functools.partial(lambda real, *a, **k: real(*a, **k | SHORT), demur.train)
