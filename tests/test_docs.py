@@ -24,13 +24,14 @@ BLOCKS = [
 ]
 # These install things or need a cluster, so only their syntax is checked here.
 NEEDS_A_HOST = re.compile(r"\b(make|docker|kubectl|systemctl) ")
+# By test_torch_manual.py, test_existing_models.py and test_tutorial.py.
+RUN_ELSEWHERE = "docs/torch.md", "docs/existing-models.md", "docs/notebooks.md", "docs/tutorial.md"
 EXAMPLES = [
     block
     for block in BLOCKS
     if block.values[0] == "python"
     or (block.values[0] == "sh" and not NEEDS_A_HOST.search(block.values[1]))
-    # tests/training/tasks/test_torch_manual.py and tests/test_existing_models.py run these.
-    if not block.id.startswith(("docs/torch.md", "docs/existing-models.md", "docs/notebooks.md"))
+    if not block.id.startswith(RUN_ELSEWHERE)
 ]
 START_AND_STOP = """import sys
 from demur.local_server import local_server
