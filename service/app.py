@@ -15,7 +15,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 import demur
 from demur.errors import DemurError, quoted
-from demur.inputs.image import BOX_NAMES
 from demur.service.auth import guarded
 from demur.service.batcher import Batcher
 from demur.service.docs import add_docs_routes
@@ -24,7 +23,6 @@ from demur.service.jobs import Codec, Reply, error_reply
 from demur.service.limits import most_instances
 from demur.service.logs import REQUEST_ID, RequestLog, log, with_fields
 from demur.service.metrics import Scrape
-from demur.service.protocols.json import resembles_a_parameter
 from demur.service.state import Service
 
 CALLER_LEFT = 499
@@ -225,11 +223,9 @@ async def _predict(request: Request, batcher: Batcher, codec: Codec) -> Response
     headers = dict(request.scope["headers"])
     caller = AsgiCaller(headers[REQUEST_ID])
     try:
-        for name in request.query_params:
-            if name in BOX_NAMES or resembles_a_parameter(name):
-                raise HttpError(422, f"{quoted(name)} is not read from the URL; put it in the JSON")
         async with contextlib.aclosing(request.stream()) as stream:
-            batcher.predict(codec, headers, await batcher.receive(headers, stream), caller)
+            body = await batcher.receive(headers, stream)
+        batcher.predict_with_query(codec, headers, request.scope["query_string"], body, caller)
         return _response(await caller.wait(request))
     except (HttpError, Overloaded) as error:
         return _response(batcher.reject(error))

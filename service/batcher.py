@@ -19,6 +19,7 @@ from demur.service.metrics import ModelMetrics
 from demur.service.protocols.instances import InstancesCodec
 from demur.service.protocols.open_inference import InferenceCodec
 from demur.service.protocols.packed import MEDIA_TYPE, PackedCodec
+from demur.service.protocols.uploads import with_query
 from demur.service.reviews.capture import Capture
 from demur.service.settings import Settings
 from demur.service.warm_up import warm_up
@@ -118,6 +119,14 @@ class Batcher:
             # This runs once the loop has read all that is ready, so nothing waits for company.
             asyncio.get_running_loop().call_soon(self._dispatch)
         self._arrivals.append(Job(codec, headers, body, caller, time.perf_counter()))
+
+    def predict_with_query(
+        self, codec: Codec, headers: Headers, query: bytes, body: bytes, caller: Caller
+    ) -> None:
+        """`query` is the URL's. The fast path takes no request that has one."""
+        if query:
+            headers = with_query(headers, query, self.model.manifest.input, body)
+        self.predict(codec, headers, body, caller)
 
     def _dispatch(self) -> None:
         arrivals, self._arrivals = self._arrivals, []

@@ -79,6 +79,8 @@ class Decoded(msgspec.Struct, gc=False):
     query: Query | None = None
     keys: list[str | None] | None = None
     """The caller's names for the rows."""
+    content: bytes | None = None
+    """Stands for the body in telling a retry, where the body alone would not."""
 
     @classmethod
     def of(

@@ -1,20 +1,38 @@
 import shutil
+from typing import get_args
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor, ImageDraw
 
 import demur
+from demur.inputs.image import shown
+from demur.io.images import Window
+from demur.outputs.drawing import DOUBTFUL, JOINT, Ellipses, Style, joint_marks, with_marks
 from tests.figures import scene
 
 
 def test_joints_are_drawn_where_they_were_predicted(pose):
     image, people = scene(np.random.default_rng(5), people=2)
-    result = pose.predict([{"image": image, "box": box} for _, box, _ in people])
+    ImageDraw.Draw(image).circle(tuple(people[1][0][3]), 11, "grey")
+    given = [{"image": image, "box": box} for _, box, _ in people]
+    result, (picture, window) = pose.predict(given), shown(given, 1)
+    assert window.x - window.half_width > people[0][0][:, 0].max() and result.doubtful[1, 3]
+    shares = ((result.prediction[1] - window[:2]) / window[2:] + 1) / 2
+    across, down = (shares * picture.size).astype(int).T
+    expected = [ImageColor.getrgb(DOUBTFUL if flag else JOINT) for flag in result.doubtful[1]]
     for part, row in ((result, 1), (result[1:], 0)):
-        drawn = np.asarray(part.draw(row))
-        across, down = (result.prediction[1] * drawn.shape[1] / image.width).astype(int).T
-        assert (drawn[down, across] == (0x2B, 0x6C, 0xB0)).all()
+        np.testing.assert_array_equal(np.asarray(part.draw(row))[down, across], expected)
+
+
+def test_68_joints_leave_the_picture_visible():
+    turn, window = np.linspace(0, 6 * np.pi, 68), Window(50, 50, 50, 50)
+    places = 50 + 2 * turn[:, None] * np.c_[np.cos(turn), np.sin(turn)]
+    for style in get_args(Style):
+        wide = Ellipses(np.tile([12.0, 9.0, 30.0], (68, 1)), "#ff0000", style)
+        marks = joint_marks(places, (), [wide], None, 100)
+        drawn = np.asarray(with_marks(Image.new("RGB", (400, 400), "lime"), window, marks))
+        assert (drawn[..., 0] > 0).mean() > 0.05 and (drawn[100:300, 100:300, 1] > 128).mean() > 0.9
 
 
 def test_a_folder_is_drawn_but_never_over_its_images(depth, pictures, tmp_path):

@@ -6,6 +6,7 @@ from typing import Any, TypedDict, cast
 
 import msgspec
 
+from demur.inputs.base import Input
 from demur.inputs.instances import KEY
 from demur.model import Model
 from demur.predictions import Predictions, PredictReply
@@ -13,6 +14,7 @@ from demur.service.errors import HttpError
 from demur.service.jobs import Decoded, Headers, Reply, Results, StoredInstance, key_text
 from demur.service.limits import check_count, most_instances, numbers_in_answer
 from demur.service.protocols.json import JsonDecoder, check_containers, is_a_file, read_parameters
+from demur.service.protocols.uploads import read_upload
 from demur.service.reviews.capture import to_stored
 
 NUMBERS_AT_ONCE = 30_000
@@ -55,7 +57,7 @@ class InstancesCodec:
 
     def decode(self, headers: Headers, body: bytes) -> Decoded:
         if self._media_types and is_a_file(body):
-            return Decoded.of(self._input.rows([body], request=True), None)
+            return decode_upload(headers, body, self._input, self._most)
         check_containers(body)
         try:
             request, read = self._decode_typed(body), self._read_typed
@@ -80,7 +82,7 @@ class InstancesCodec:
                 # A field that the model ignores need not even be UTF-8.
                 return [StoredInstance(str(unread[row], "utf-8", "replace")) for row in rows]
         elif is_a_file(body):
-            return [to_stored(self._input, body)]
+            return stored_upload(headers, body, self._input, rows)
         instances = self._decoder.decode(body).instances
         return [to_stored(self._input, instances[row]) for row in rows]
 
@@ -109,6 +111,22 @@ class InstancesCodec:
                 answer.review_id = review_ids.get(row)
             parts.append(msgspec.Raw(_encode(answers)[1:-1]))
         return parts
+
+
+def decode_upload(headers: Headers, body: bytes, model_input: Input, most: int) -> Decoded:
+    instances, parameters, keys, content = read_upload(headers, body, model_input)
+    check_count(count := len(instances), most)
+    asked, names = read_parameters(parameters), None if keys is None else read_keys(keys, count)
+    decoded = Decoded.of(model_input.rows(instances, request=True), asked, keys=names)
+    decoded.content = content
+    return decoded
+
+
+def stored_upload(
+    headers: Headers, body: bytes, model_input: Input, rows: Sequence[int]
+) -> list[StoredInstance]:
+    instances = read_upload(headers, body, model_input).instances
+    return [to_stored(model_input, instances[row]) for row in rows]
 
 
 def certified(model: Model, request: Decoded, result: Results) -> bool | None:

@@ -79,9 +79,7 @@ def _over_a_limit(steps: bytes) -> HttpError | None:
 
 
 def is_a_file(body: bytes) -> bool:
-    """For an input that takes a file in place of JSON."""
-    if body.startswith(b"--"):
-        raise HttpError(415, "forms are not read; send the file itself, as curl --data-binary does")
+    """Or a form, for an input that takes files in place of JSON."""
     return not body[:64].lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
 
 

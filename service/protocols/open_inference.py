@@ -22,7 +22,7 @@ from demur.query import MOST_QUANTILES
 from demur.service.errors import HttpError
 from demur.service.jobs import Decoded, Headers, Parameters, Reply, Results, StoredInstance
 from demur.service.limits import check_count, most_instances
-from demur.service.protocols.instances import certified, read_keys
+from demur.service.protocols.instances import certified, decode_upload, read_keys, stored_upload
 from demur.service.protocols.json import (
     JsonDecoder,
     check_containers,
@@ -157,6 +157,7 @@ class InferenceCodec:
     def __init__(self, model: Model, has_reviews: bool) -> None:
         self._model, self._most = model, most_instances(model.manifest)
         self._input = model.manifest.input
+        self._takes_files = bool(self._input.media_types)
         example = model.predict(self._input.example_instance())
         self._outputs: dict[str, tuple[str, list[int]]] = {
             name: ("FP64", list(values.shape[1:]))
@@ -168,6 +169,8 @@ class InferenceCodec:
         shape = list(example.prediction.shape[1:])
         if example.mean is not None:
             self._outputs["mean"] = "FP64", shape
+        if example.doubtful is not None:
+            self._outputs["doubtful"] = "BOOL", shape[:1]
         self._usual_outputs = list(self._outputs)
         if model.has_quantiles:
             self._outputs["quantiles"] = "FP64", [*shape, -1]
@@ -205,6 +208,11 @@ class InferenceCodec:
         return about | {"max_batch_size": self._most, "dynamic_batching": {}} | tensors
 
     def decode(self, headers: Headers, body: bytes) -> Decoded:
+        if self._takes_files and is_a_file(body):
+            decoded = decode_upload(headers, body, self._input, self._most)
+            # As in Triton's raw binary request, every output is binary too.
+            decoded.context = None, self._wanted(None, True, decoded.parameters)
+            return decoded
         request, parts, count = self._parts(headers, body)
         keys = self._take_keys(request, parts, count)
         rows = self._input.read_tensors(parts, count)
@@ -247,6 +255,8 @@ class InferenceCodec:
         return Reply(200, b"".join([header, *chunks]), headers)
 
     def stored(self, headers: Headers, body: bytes, rows: Sequence[int]) -> list[StoredInstance]:
+        if self._takes_files and is_a_file(body):
+            return stored_upload(headers, body, self._input, rows)
         request, parts, count = self._parts(headers, body)
         self._take_keys(request, parts, count)
         instances = self._input.tensor_instances(parts, count)
@@ -301,11 +311,6 @@ class InferenceCodec:
             raise HttpError(
                 400, "Inference-Header-Content-Length must be the size of the JSON part"
             )
-        if self._input.media_types and is_a_file(body):
-            # As in Triton's raw binary request, every output is binary too.
-            request = InferRequest([], parameters={"binary_data_output": True})
-            name = self._input.name
-            return request, {name: RequestTensor(name, [1], lambda as_text: [body])}, 1
         document, binary = body[: int(length)], memoryview(body)[int(length) :]
         check_containers(document)
         request = _DECODER.decode(document)

@@ -130,7 +130,7 @@ class Capture:
     def _repeatable(self, run: bytes, job: Job, request: Decoded) -> tuple[bytes, str]:
         """A retry draws the same audits and the same ids, on whichever replica it lands."""
         name, offset = self._model.name.encode(), job.headers.get(IDEMPOTENCY_OFFSET, b"")
-        seed = _digest(name, run, offset, job.body)
+        seed = _digest(name, run, offset, request.content or job.body)
         draws = bytearray(hashlib.shake_128(seed).digest(4 * request.rows))
         for row, key in enumerate(request.keys or ()):
             if key is not None:

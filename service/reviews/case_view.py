@@ -8,7 +8,7 @@ from PIL import Image
 
 from demur.arrays import Floats
 from demur.io.images import data_uri
-from demur.outputs.layouts import ShownCase
+from demur.outputs.layouts import Arrays, ShownCase
 from demur.outputs.units import Units
 from demur.predictions import COVARIANCES, PER_TARGET
 from demur.service.reviews.cases import Case, brief
@@ -24,8 +24,12 @@ def page_values(case: Case) -> dict[str, Any]:
     """While an audit is open, nothing here comes from the model's answer."""
     revealed, calibration = not (case.is_blind or case.is_invalid), case.manifest.calibration
     given = {name: value for name, value in case.answer.items() if revealed and value is not None}
-    answer = {name: case.numbers(name) for name in PER_TARGET if name in given}
+    answer: dict[str, np.ndarray] = {
+        name: case.numbers(name) for name in PER_TARGET if name in given
+    }
     answer |= {name: np.array(given[name]) for name in COVARIANCES if name in given}
+    if "doubtful" in given:
+        answer["doubtful"] = np.isin(case.layout.named_sites, given["doubtful"])
     causes = given.get("cause", ()) if given.get("reason") == "novel" else ()
     shown = _layout_view(case, answer, picture := _picture(case))
     return {
@@ -126,9 +130,7 @@ def _ranges(case: Case) -> Floats:
     return np.array([seen or guess for seen, guess in zip(known, usual, strict=True)])
 
 
-def _layout_view(
-    case: Case, answer: dict[str, Floats], picture: dict[str, Any] | None
-) -> dict[str, Any]:
+def _layout_view(case: Case, answer: Arrays, picture: dict[str, Any] | None) -> dict[str, Any]:
     calibration, box = case.manifest.calibration, picture["box"] if picture else (0, 0, 1, 1)
     radius = (calibration and calibration.ellipse_quantile) or 2
     shown = case.layout.review_view(ShownCase(answer, case.targets, box, radius, case.label()))

@@ -133,6 +133,9 @@ class Calibration(Record):
     ellipse_quantile: float | None = Field(
         default=None, description="The same, as a Mahalanobis radius."
     )
+    doubtful_above: list[float] | None = Field(
+        default=None, description="For each joint: its total uncertainty, in standard units."
+    )
     novelty_ranks: list[float] = Field(min_length=1)
     rows: int
     split: Split | None = None
@@ -240,6 +243,8 @@ class Manifest(Record):
             lists += [self.policy.tolerance, self.policy.weights, *self.policy.limits.values()]
         if any(values is not None and len(values) != len(self.targets) for values in lists):
             raise ValueError("the calibration or the policy does not match the targets")
+        if fitted and len(fitted.doubtful_above or ()) not in (0, self.layout.count):
+            raise ValueError("the calibration does not match the joints")
         return self
 
     @classmethod

@@ -30,7 +30,7 @@ NUMBERS = (*PER_TARGET, "novelty", *COVARIANCES)
 QUERIED = ("quantiles", "probability_above")
 """The fields that an answer has only when a `Query` asks for them."""
 _ARRAYS, _BY_ROW = (
-    (*NUMBERS, "mean", *QUERIED, "codes", "scores"),
+    (*NUMBERS, "mean", *QUERIED, "codes", "scores", "doubtful"),
     ("causes", "details", "review_ids"),
 )
 _OPTIONAL = (*COVARIANCES, *QUERIED)
@@ -62,6 +62,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     review_id: str | None = None
     quantiles: list[Any] | None = None
     probability_above: Value = None
+    doubtful: list[str] | None = None
 
     def __getitem__(self, name: str) -> Any:
         return msgspec.structs.asdict(self)[name]
@@ -136,6 +137,8 @@ class Predictions:
     """Of the pandas frame that was passed."""
     given: Any = None
     """What was passed, if the answers can be drawn on it."""
+    doubtful: Flags | None = None
+    """True for each joint that is unusually uncertain. One row's answer lists their names."""
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -164,25 +167,23 @@ class Predictions:
 
     def indexed_like(self, given: Any) -> Self:
         """Takes the index of a pandas frame, and any images to draw on."""
-        self.given = given if self.layout.shape else None
+        self.given = given if self.layout.is_drawn else None
         if hasattr(given, "iloc") and len(given) == len(self):
             self.index = given.index
         return self
 
     def draw(self, row: int = 0) -> Image.Image:
-        """One row's image with its joints and both ellipses, or beside its map and uncertainty."""
+        """One row's joints and ellipses around its box, or its map beside the uncertainty."""
         if self.given is None:
             raise DemurError("only joints in an image, or an image's map, can be drawn")
         if (row := range(len(self))[row]) in self.details:
             raise DemurError(f"instance {row} has no answer to draw: {self.details[row]}")
-        picture, scale = shown(self.given, row if self.positions is None else self.positions[row])
-        answer = {n: values[row] for n in NUMBERS if (values := getattr(self, n)) is not None}
-        verdict = (
-            (f"Deferred: {self.reason[row]}", "#ff6b6b")
-            if self.defer[row]
-            else ("Accepted", "white")
-        )
-        return captioned(self.layout.draw(picture, scale, answer), [verdict])
+        picture, window = shown(self.given, row if self.positions is None else self.positions[row])
+        fields = (*NUMBERS, "doubtful")
+        answer = {n: values[row] for n in fields if (values := getattr(self, n)) is not None}
+        deferred = {f"Deferred: {self.reason[row]}": "#ff6b6b"}
+        drawn = self.layout.draw(picture, window, answer)
+        return captioned(drawn, deferred if self.defer[row] else {"Accepted": "white"})
 
     def to_polars(self) -> "pl.DataFrame":
         """A Polars frame of the columns that `demur.score` adds to a table."""
@@ -351,6 +352,9 @@ class Predictions:
             if (values := getattr(self, name)) is not None:
                 for answer, value in zip(answers, values.tolist(), strict=True):
                     setattr(answer, name, value)
+        if self.doubtful is not None:
+            for answer, names in zip(answers, self.layout.names_of(self.doubtful), strict=True):
+                answer.doubtful = names
         return answers
 
     def to_dicts(self) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,12 +13,13 @@ import polars as pl
 from demur.client.client import Client, Prepared, checked_parameters
 from demur.client.described import Described
 from demur.client.transport import is_url
+from demur.coco_results import wants_results, write_results
 from demur.errors import DemurError, Unreachable, listed, quoted, suggestion
 from demur.inputs.base import Outgoing
 from demur.inputs.columns import Rows, match_names
 from demur.inputs.instances import KEY
 from demur.io.files import check_destination, same_file
-from demur.io.sources import list_images, open_listing
+from demur.io.sources import Listing, list_images, open_listing
 from demur.io.tables.cells import fold
 from demur.io.tables.table import JSON_START, Batch, Table
 from demur.io.tables.writing import format_of, open_writer
@@ -34,6 +35,11 @@ from demur.runtime.threads import ahead
 from demur.text.progress import notice, progress_bar, say_some
 
 CLASH_PREFIX = "model_"
+IMAGES_AT_ONCE = 16
+FOR_A_TABLE = (
+    *("deferred", "format", "prefix", "level", "quantiles", "above"),
+    *("key", "idempotency_key", "on_unreachable"),
+)
 
 
 @dataclass
@@ -65,7 +71,9 @@ def score(options: ScoreOptions) -> Scored | Any:
     """
     model, data, out, deferred = options.model, options.data, options.out, options.deferred
     if wants_pictures(out):
-        return _draw(options)
+        return _score_images(options, write_pictures)
+    if wants_results(options):
+        return _score_images(options, write_results)
     paths = [path for path in (out, deferred) if path is not None]
     if out is None and (deferred or options.format):
         raise DemurError("--deferred and --format apply to a file; give --out too")
@@ -131,18 +139,38 @@ def score(options: ScoreOptions) -> Scored | Any:
     return whole
 
 
-def _draw(options: ScoreOptions) -> Scored:
-    model, summary = options.model, Scored()
+def _score_images(
+    options: ScoreOptions, write: Callable[[Path, Listing, Iterable[Predictions]], None]
+) -> Scored:
+    """For an output that is no table."""
+    model, out, summary = options.model, Path(options.out or ""), Scored()
+    if (listing := list_images(options.data, options)) is None:
+        raise DemurError(
+            f"{out} is a folder or a picture; name a file to write, or to draw there, give an "
+            "image, a folder of them or a COCO file"
+        )
+    for name in FOR_A_TABLE:
+        if getattr(options, name) not in (None, ""):
+            raise DemurError(f"--{name.replace('_', '-')} applies to a table, and not to {out}")
+
+    def answers(model: Model | Client, files: list[Path]) -> Generator[Predictions, None, None]:
+        with progress_bar("Scoring", options.quiet) as advance:
+            for start in range(0, len(files), IMAGES_AT_ONCE):
+                instances = listing.instances[start : start + IMAGES_AT_ONCE]
+                summary.count(result := model.predict(instances, **options.maxima))
+                if result.details and summary.first_problem is None:
+                    row = min(result.details)
+                    summary.first_problem = f"{files[start + row]}: {result.details[row]}"
+                yield result
+                advance(summary.rows / len(files))
+
     with contextlib.ExitStack() as stack:
         if is_url(model):
             model = stack.enter_context(Client(str(model)))
         elif not isinstance(model, Model | Client):
             model = load(model, options.device)
-        for result in write_pictures(model, options):
-            summary.count(result)
-            summary.first_problem = summary.first_problem or next(
-                iter(result.details.values()), None
-            )
+        results = stack.enter_context(contextlib.closing(answers(model, listing.files)))
+        write(out, listing, results)
     return summary
 
 

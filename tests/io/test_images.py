@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from demur.inputs.image import ImageInput
-from demur.io.images import PADDING, read_map
+from demur.io.images import PADDING, Photo, read_map
 from tests.figures import instance, saved, scene
 
 WHOLE, BOXED = (ImageInput(height=64, width=64, boxed=boxed) for boxed in (False, True))
@@ -23,9 +23,14 @@ def seen(content, own=WHOLE, box=None):
     return rows.values[0].astype(int)
 
 
+def with_two_frames(kind, **options):
+    return saved(PICTURE, kind, save_all=True, append_images=[PICTURE.rotate(90)], **options)
+
+
 def with_orientation(image, orientation, kind):
     (exif := Image.Exif())[0x0112] = orientation
-    return saved(image.transpose(STORED_FOR[orientation]), kind, exif=exif, quality=95)
+    options = {} if kind == "TIFF" else {"quality": 95, "speed": 10}
+    return saved(image.transpose(STORED_FOR[orientation]), kind, exif=exif, **options)
 
 
 @pytest.mark.parametrize(
@@ -42,14 +47,20 @@ def with_orientation(image, orientation, kind):
         (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY.convert("RGB")),
         (saved(PICTURE.resize((3_001, 2_003)), "JPEG", quality=95), PICTURE),
         (np.asarray(PICTURE), PICTURE),
+        *((saved(PICTURE, kind, quality=95), PICTURE) for kind in ("BMP", "AVIF")),
+        *((saved(PICTURE, "TIFF", compression=c), PICTURE) for c in ("raw", "tiff_lzw")),
+        (saved(PICTURE.convert("CMYK"), "TIFF"), PICTURE),
+        (saved(Image.fromarray(np.asarray(GREY).astype(">u2") * 257), "TIFF"), GREY.convert("RGB")),
+        (saved(PICTURE.convert("RGBA"), "AVIF", quality=95), PICTURE),
+        (with_two_frames("MPO", quality=95), PICTURE),
     ],
-    ids=range(11),
+    ids=range(19),
 )
 def test_every_format_gives_the_same_pixels(content, original):
     assert np.abs(seen(content) - seen(original)).mean() < 2
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 @pytest.mark.parametrize("orientation", STORED_FOR)
 def test_a_box_is_in_the_upright_image(kind, orientation):
     large = PICTURE.resize((901, 603)) if kind == "JPEG" else PICTURE
@@ -81,10 +92,16 @@ def claiming(width, height):
     [
         *(
             (saved(PICTURE, kind)[:900], "cut short|not a whole")
-            for kind in ("JPEG", "PNG", "WEBP")
+            for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")
         ),
-        (saved(PICTURE, "GIF"), "JPEG, PNG or WebP"),
-        (b"", "JPEG, PNG or WebP"),
+        *(
+            (with_two_frames(kind), "send its frames")
+            for kind in ("GIF", "PNG", "WEBP", "TIFF", "AVIF")
+        ),
+        (b"\0\0\0 ftypisom\0\0\2\0", "a video; send its frames"),
+        (saved(GREY.convert("F"), "TIFF"), "no known brightness"),
+        (saved(PICTURE, "TIFF", tiffinfo={254: 1}), "only a preview"),
+        (b"", "JPEG, PNG, WebP"),
         (claiming(9_000, 9_000), "limit is 64,000,000"),
         (claiming(60_000, 60_000), "limit is 64,000,000"),
         ({"image": {"b64": "é"}}, "base64"),
@@ -97,7 +114,7 @@ def claiming(width, height):
         ({"image": PICTURE, "bounding_box": [0, 0, 9, 9]}, "not read there"),
         ({"image": {"b64": "", "box": [0, 0, 9, 9]}}, "not read there"),
     ],
-    ids=range(16),
+    ids=range(26),
 )
 def test_a_bad_instance_is_a_problem_for_its_own_row(given, words):
     problems = BOXED.rows([PICTURE, given]).problems
@@ -137,6 +154,45 @@ def test_formats_that_take_more_memory_have_lower_limits():
     assert "17,000,000 for WebP" in problems[2] and "65,535" in problems[3]
     with pytest.raises(ValueError, match="25,000,000 for a depth map"):
         read_map(claiming(5_100, 5_100))
+
+
+def tiff_of(width, height, tags):
+    """Only a header. Each tag has one number, or a count of zeros."""
+    tags = {256: width, 257: height, 258: 8, 262: 1, 273: 8} | tags
+    entries = (
+        struct.pack("<HHII", tag, 4, *((value[0], 400) if type(value) is list else (1, value)))
+        for tag, value in sorted(tags.items())
+    )
+    return (b"II*\0\x08\0\0\0" + struct.pack("<H", len(tags)) + b"".join(entries)).ljust(
+        9_000, b"\0"
+    )
+
+
+def avif_claiming(size, shown):
+    content = saved(Image.new("L", size), "AVIF", speed=10)
+    return content.replace(*(b"ispe" + struct.pack(">III", 0, *each) for each in (size, shown)))
+
+
+RUN_LENGTH = struct.pack("<2sI4xIIiiHHI12xI8x", b"BM", 0, 58, 40, 3_000, 3_000, 1, 8, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: tiff_of(5_100, 5_100, {}), "25,000,000 for TIFF"),
+        (lambda: tiff_of(4_000, 4_000, {259: 8}), "13,000,000 for a TIFF that is compressed"),
+        (lambda: tiff_of(9, 9, {259: 8, 322: 16_000, 323: 16_000}), "256,000,000 pixels as it is"),
+        (lambda: tiff_of(9, 9, {273: [4_000_000]}), "too many tags, strips or tiles"),
+        (lambda: tiff_of(9, 9, {273: [2_000], 278: 5}), "more strips than its size takes"),
+        (lambda: RUN_LENGTH, "4,000,000 for a compressed BMP"),
+        (lambda: avif_claiming((64, 64), (4_000, 4_000)), "13,000,000 for AVIF"),
+        (lambda: avif_claiming((8_200, 4_100), (64, 64)), "33,620,000 pixels as it is stored"),
+    ],
+    ids=range(8),
+)
+def test_a_small_file_that_would_take_much_memory_is_refused_by_its_header(make, words):
+    with pytest.raises(ValueError, match=words):
+        Photo(make())
 
 
 def test_a_depth_map_is_turned_as_its_image_is():

@@ -155,7 +155,7 @@ def pillow_reads(content):
 @pytest.mark.filterwarnings("ignore::UserWarning:PIL.TiffImagePlugin")
 @seeded
 @given(
-    st.sampled_from(["JPEG", "PNG", "WEBP"]),
+    st.sampled_from(["JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF"]),
     edits,
     st.sampled_from([200, 10**5]),
     st.sampled_from([1, 0.6]),

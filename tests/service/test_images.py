@@ -3,14 +3,17 @@ import select
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
+from urllib3 import encode_multipart_formdata
 
+import demur
 from demur.local_server import local_server
 from tests.figures import JOINTS, instance, room, saved, scene
-from tests.helpers import call, run_demur
+from tests.helpers import call, review, run_demur, with_reviews
 from tests.service.raw import Wire, head
 
 POSE, DEPTH = "/v1/models/pose:predict", "/v2/models/depth/infer"
+JSON_LENGTH = "inference-header-content-length"
 IMAGE, PEOPLE = scene(np.random.default_rng(8), people=2)
 
 
@@ -45,10 +48,64 @@ def test_a_file_or_base64_with_a_box(server, pose):
     assert call(server, "/v1/models/pose").json()["sites"]["names"] == JOINTS
 
 
+def form(*fields):
+    return encode_multipart_formdata(fields)[0]
+
+
+def test_a_box_goes_beside_a_file_or_in_a_form(server, pose):
+    boxes = [",".join(map(str, box)) for _, box, _ in PEOPLE]
+    expected = pose.predict([{"image": IMAGE, "box": box} for _, box, _ in PEOPLE])
+    files = [("image", (f"a.{kind}", saved(IMAGE, kind))) for kind in ("TIFF", "BMP")]
+    both = form(*files, *(("box", box) for box in boxes), ("max_uncertainty", ""))
+    for path, body, rows in [
+        (f"{POSE}?box={boxes[1]}", saved(IMAGE), [1]),
+        (f"{POSE}?bbox=[{boxes[0]}]", form(files[0]), [0]),
+        (POSE, both, [0, 1]),
+    ]:
+        found = [answer["prediction"] for answer in call(server, path, body).json()["predictions"]]
+        np.testing.assert_allclose(found, expected.prediction[rows], atol=1e-3)
+    reply = call(server, f"/v2/models/pose/infer?box={boxes[1]}", saved(IMAGE))
+    values = np.frombuffer(reply.body, "<f8", 14, int(reply.headers[JSON_LENGTH]))
+    np.testing.assert_allclose(values, expected.prediction[1].ravel(), atol=1e-3)
+
+
+def test_an_upload_is_reviewed_once_for_each_box_and_never_in_a_dry_run(pictures, tmp_path):
+    def review_id(query, body):
+        reply = call(server, f"{POSE}?max_uncertainty=0&{query}", body, {"Idempotency-Key": "a"})
+        return reply.json()["predictions"][0].get("review_id")
+
+    content = saved(IMAGE, "TIFF")
+    with with_reviews(pictures / "pose.onnx", tmp_path / "reviews.db") as server:
+        assert review_id("dry_run=true", content) is None
+        assert review_id("", form(("file", ("a", content)), ("dry_run", "on"))) is None
+        left, right = (review_id(f"box={x},5,80,70", content) for x in (5, 100))
+        assert left != right and review(server, right)["instance"] == {"box": [100, 5, 80, 70]}
+        first, again = (review_id("", form(("image", ("a", content)), ("key", "k"))) for _ in "12")
+        assert first == again and review(server, first)["key"] == "k"
+        assert call(server, f"/v1/reviews/{first}/image").body == content
+
+
+def test_doubtful_joints_are_the_same_by_every_way(server, pose):
+    ImageDraw.Draw(covered := IMAGE.copy()).circle(tuple(PEOPLE[0][0][3]), 11, "grey")
+    given = [{"image": covered, "box": box} for _, box, _ in PEOPLE] + [b"no image"]
+    local = pose.predict(given)
+    assert "left_hand" in local[0].doubtful and not local.doubtful[:2].all()
+    assert local[2].doubtful == JOINTS
+    with demur.Client(server.url, "pose") as client:
+        assert (client.predict(given).doubtful == local.doubtful).all()
+    path, content = f"?box={','.join(map(str, PEOPLE[0][1]))}", saved(covered)
+    (answer,) = call(server, POSE + path, content).json()["predictions"]
+    assert answer["doubtful"] == local[0].doubtful
+    assert call(server, f"/v2/models/pose/infer{path}", content).body[-7:] == bytes(
+        local.doubtful[0]
+    )
+    assert local.to_polars()["doubtful"][0] == ", ".join(local[0].doubtful)
+
+
 def test_a_depth_map_comes_as_binary_tensors(server, depth):
     image = room(np.random.default_rng(0))[0]
     reply = call(server, DEPTH, saved(image))
-    length = int(reply.headers["inference-header-content-length"])
+    length = int(reply.headers[JSON_LENGTH])
     first = json.loads(reply.body[:length])["outputs"][0]
     values = np.frombuffer(reply.body, "<f8", 48 * 64, length).reshape(first["shape"])
     np.testing.assert_allclose(values, depth.predict(image).prediction, rtol=1e-4)
@@ -59,14 +116,20 @@ def test_bad_images_get_a_4xx_and_no_path_or_url_is_opened(server, pictures):
     for body, status, words in [
         (saved(IMAGE, "JPEG")[:900], 422, "cut short"),
         (saved(Image.new("1", (8_100, 8_100))), 422, "limit"),
-        (b"--boundary\r\n", 415, "data-binary"),
+        (b"--boundary\r\n", 400, "curl -F"),
+        (form(("image", "photo.jpg")), 422, "has no file"),
+        (form(("image", ("a.png", saved(IMAGE))), *[("box", "1,2,30,40")] * 2), 422, "each file"),
+        (form(("image", ("a.png", saved(IMAGE))), ("dryrun", "1")), 422, "dry_run"),
+        (form(*[("image", ("a.png", b"x"))] * 1_001), 400, "cannot be read"),
         *(({"instances": [{"image": name}]}, 422, "never opened") for name in named),
         ({"instances": named}, 422, "never opened"),
         ({"instances": [instance(b"")] * 2_000}, 413, "in parts"),
     ]:
         reply = call(server, POSE, body)
         assert (reply.status, words in reply.json()["error"]) == (status, True), reply.body
-    assert call(server, f"{POSE}?box=1,2,30,40", saved(IMAGE)).status == 422
+    for query in ("box=1,2,30", "bounding_box=1,2,30,40", "dry_run=maybe", "max_epistemic=nan"):
+        assert call(server, f"{POSE}?{query}", saved(IMAGE)).status == 422
+    assert call(server, f"{POSE}?dry_run=1", {"instances": [instance(saved(IMAGE))]}).status == 422
     body = {
         "instances": [instance(b"x"), instance(saved(IMAGE))],
         "parameters": {"on_invalid": "defer"},

@@ -20,6 +20,7 @@ from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs
 from demur.text.progress import notice
 from demur.training.calibration.conformal import fit_calibration, fit_drift_rate
+from demur.training.calibration.few_groups import few_groups
 from demur.training.calibration.leakage import check_leakage, leakage_refusal
 from demur.training.calibration.thresholds import fit_policy
 from demur.training.data import splitting
@@ -186,4 +187,5 @@ def held_out_rows(
         if part is not None and not np.isfinite(part).all():
             row = table.numbers[rows[np.argwhere(~np.isfinite(part))[0, 0]]]
             raise DemurError(f"{table.label}, row {row}: the model's output is not finite")
+    outputs.group = few_groups(roles[rows], folds[rows])
     return HeldOutRows(outputs, truth, roles[rows], folds[rows]), rows

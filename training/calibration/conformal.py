@@ -20,6 +20,7 @@ from demur.training.calibration.curve import (
     is_asymmetric,
     student_curve,
 )
+from demur.training.calibration.few_groups import group_quantile
 from demur.training.data.splitting import CERTIFY, TRIAL, TUNE, rows_for_level
 
 MOST_RANKS, MOST_FITTED = 1_000, 30_000
@@ -34,6 +35,8 @@ SCALE_PRIOR, BALANCE_PRIOR, DOF_PRIOR = 0.12, 0.4, 1.5
 DRIFT_PERIODS = 30
 # The Cramer-von Mises statistic of a sound ladder passes this with a chance of 0.1%.
 REFUTED = 1.17
+# A joint is doubtful when it is more uncertain than in this share of the held-out instances.
+USUAL_SHARE = 0.95
 
 
 class Spread(NamedTuple):
@@ -76,7 +79,7 @@ def fit_calibration(
 
     All rows then refine each target's overall scale and tail, which an interval is blind to.
     Rows of new groups set only their own scale. Without enough of them, or of the others, that
-    stays `new_group_scale`.
+    stays `new_group_scale`. Where the held-out groups are few, intervals get a margin for that.
     """
     residual, levels = residuals(targets, outputs, truth), curve_levels(level)
     drifts, new = outputs.horizon is not None, _new_groups(outputs, roles, level)
@@ -109,7 +112,8 @@ def fit_calibration(
             least_dof = LEAST_DOF_PILED if target.piled else LEAST_DOF
             tuned.append(fit_spread(error[tune], parts[:, tune], least_dof))
             final.append(fit_spread(error[known], parts[:, known], least_dof, tuned[-1]))
-            scores = error[certify] / np.sqrt(np.square(final[-1][:2]) @ parts[:, certify])
+            every = error / np.sqrt(np.tensordot(np.square(final[-1][:2]), parts, 1))
+            scores = every[certify]
             assumed, instances = student_curve(levels, final[-1].dof), _effective(certify, roles)
             signed = not drifts and len(scores) > 0 and is_asymmetric(scores, instances)
         else:
@@ -124,6 +128,10 @@ def fit_calibration(
             )
             shared["refutes_ladder"] |= bool(misfit > REFUTED)
         curves.append(fit_curve(scores, levels, instances, signed, assumed))
+        if ladder is None and outputs.group is not None:
+            ends = np.interp(interval_levels(level), levels, curves[-1])
+            needed = np.abs(every / np.where(every < 0, *ends))
+            curves[-1] *= max(1, group_quantile(needed, outputs.group, level))
 
     # A backtest's errors are larger for want of knowledge, and not for more noise.
     excess = np.array([max(1.0, spread.aleatoric_scale) if drifts else 1.0 for spread in final])
@@ -150,11 +158,15 @@ def fit_calibration(
         scales = _new_group_scales(targets, calibration, outputs, residual, roles, new)
         shared["new_group_scale"] = scales
         calibration = record(final)
+    if outputs.layout.named_sites:
+        shared["doubtful_above"] = _doubtful_above(targets, calibration, outputs, truth)
+        calibration = record(final)
     radii = ellipse_radii(outputs, residual, calibration)
     if radii is not None:
         certify = (roles >= CERTIFY) & ~np.isnan(radii)
         if _instances(certify) >= (rows_for_level(level) if strict else 1):
             quantile = conformal_quantile(radii[certify], level, _effective(certify, roles))
+            quantile = max(quantile, group_quantile(radii, outputs.group, level))
             calibration = calibration.model_copy(update={"ellipse_quantile": quantile})
     return Calibrated(calibration, record(tuned))
 
@@ -215,6 +227,18 @@ def _new_group_scales(
         instances = _effective(rows, roles, alike=0.75)
         scales.append(max(least, conformal_quantile(of_target[rows], calibration.level, instances)))
     return scales
+
+
+def _doubtful_above(
+    targets: Sequence[Target], calibration: Calibration, outputs: Outputs, truth: Floats
+) -> list[float]:
+    """Only labelled joints count, or one that is often out of the picture would never stand out."""
+    spreads = Postprocessor(targets, calibration).estimate(outputs).standard_uncertainty
+    sizes, labelled = outputs.layout.size(spreads)[..., 0], ~np.isnan(truth[..., 0])
+    return [
+        conformal_quantile(size[known] if known.any() else size, USUAL_SHARE) * TIE_MARGIN
+        for size, known in zip(sizes.T, labelled.T, strict=True)
+    ]
 
 
 def _effective(flags: Flags, roles: Codes, alike: float = 0.5) -> float:

@@ -21,20 +21,21 @@ from demur.runtime.environment import require_extra
 from demur.training.data.loader import LoadedTable
 
 _AXIS = re.compile(r"([xy])[ _.-]?(\d+)|([xy])[ _.-](.+)|(.*?(?:[ _.-]|\d))([xy])")
-_OTHER_LABELS = ".xml", ".pts", ".mat", ".slp"
+
+
+def yolo_settings(data: Any) -> Any:
+    """A YOLO folder stands for its data.yaml. Other data stays as it is."""
+    if isinstance(data, str | os.PathLike) and (path := Path(data, "data.yaml")).is_file():
+        return path if b"kpt_shape" in path.read_bytes() else data
+    return data
 
 
 def is_keypoint_file(data: object) -> bool:
-    return is_coco(data) or _suffix(data) in (".yaml", ".yml", *_OTHER_LABELS)
+    return is_coco(data) or _suffix(data) in (".yaml", ".yml")
 
 
 def read_keypoint_file(data: Any, images: PathLike | None, training: bool) -> People:
     """A faulty label is noted in `faults`, so that one run can list them all."""
-    if _suffix(data) in _OTHER_LABELS:
-        raise DemurError(
-            f"{data}: demur does not read this format; export joints as COCO keypoints, "
-            "and a table as CSV"
-        )
     if is_coco(data):
         return read_people(data, images, strict=False)
     with errors_at(data):

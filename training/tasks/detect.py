@@ -13,6 +13,7 @@ from demur.inputs.onnx import OnnxInput
 from demur.inputs.table import TableInput
 from demur.inputs.tensors import TensorInput
 from demur.io.coco import People, is_coco, read_people
+from demur.io.other_labels import refuse_other_labels
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.manifest import Manifest
@@ -25,6 +26,7 @@ from demur.training.data.keypoint_files import (
     joint_columns,
     people_in_table,
     read_keypoint_file,
+    yolo_settings,
 )
 from demur.training.data.labelled import column_roles, read_for_model, read_for_training
 from demur.training.data.loader import LoadedTable, Say, load_with_corrections, unbiased
@@ -75,7 +77,9 @@ def open_for_training(
         if options.layout is None and isinstance(layout, Numbers) and layout.arranged:
             say("Read the target as plain numbers; `layout` says if it is joints or a map.")
         return ArrayTask(dataset, []) if dataset.is_table else dataset
-    if is_keypoint_file(data):
+    if not asked.target:
+        refuse_other_labels(data)
+    if is_keypoint_file(data := yolo_settings(data)):
         people = read_keypoint_file(data, reading.images, training=True)
         return _keypoints(people, module, asked, options, say)
     if _is_poses(data):
@@ -118,7 +122,8 @@ def open_for_model(data: Any, manifest: Manifest, reading: ReadOptions, say: Say
         return TableTask(table, manifest.targets)
     if isinstance(layout, Joints) and layout.in_pixels:
         people = None
-        if is_keypoint_file(data):
+        refuse_other_labels(data)
+        if is_keypoint_file(data := yolo_settings(data)):
             people = read_keypoint_file(data, reading.images, training=False)
         elif not (is_dataset(data) or _is_poses(data)):
             people = _people_in(LoadedTable(data, reading, say))

@@ -5,25 +5,38 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Ellipse
+from PIL import Image, ImageOps
 from scipy import stats
 
 from demur.arrays import Floats, Indices
+from demur.inputs.columns import Rows
 from demur.inputs.image import ImageInput
+from demur.io.images import Window, data_uri
 from demur.model import Model
+from demur.outputs.drawing import (
+    COLOURS,
+    DOUBTFUL,
+    TRUTH,
+    UNKNOWN,
+    Ellipses,
+    captioned,
+    joint_marks,
+    map_panel,
+    sheet,
+    usual_range,
+    with_marks,
+)
 from demur.outputs.joints import Joints, axes_of
 from demur.outputs.layouts import Layout
-from demur.outputs.maps import Map
+from demur.outputs.maps import TITLES, Map
 from demur.outputs.units import Units
 from demur.training.evaluation import metrics, text
-from demur.training.evaluation.plots import BLUE, GREY, ORANGE, as_uri, chart, chart_uri
+from demur.training.evaluation.plots import BLUE, GREY, ORANGE, chart, chart_uri
 from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 
 PART_COLOURS = {"aleatoric": ORANGE, "epistemic": "#17b3a3", "uncertainty": BLUE}
-SHOWN = 4
+SHOWN, PANEL_SIDE = 4, 360
 Section = dict[str, Any]
 
 
@@ -38,7 +51,7 @@ def report_section(
 def _joint_section(
     layout: Joints, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
 ) -> Section:
-    pictures = as_uri(_ellipses(layout, model, data, _shown_rows(compared)))
+    pictures = data_uri(_ellipses(layout, model, data, _shown_rows(compared)))
     return _parts(model, compared, figures, pictures) | {"joint_table": text.joint_table(figures)}
 
 
@@ -46,7 +59,7 @@ def _joint_section(
 def _map_section(
     layout: Map, model: Model, data: Task, compared: pl.DataFrame, figures: text.Figures
 ) -> Section:
-    pictures = as_uri(_maps(model, data, _shown_rows(compared)))
+    pictures = data_uri(_maps(model, data, _shown_rows(compared)))
     cut_off = _pixel_cut_off(figures["pixel_cut_off"])
     return _parts(model, compared, figures, pictures) | {"pixel_plot": cut_off}
 
@@ -79,79 +92,65 @@ def _pixel_cut_off(curve: list[dict[str, Any]]) -> str:
     return chart_uri(axes)
 
 
-def _grid(titles: list[str], columns: int, aspect: float) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(2.6 * columns, 2.6 * aspect * len(titles)), layout="constrained")
-    no_ticks: dict[str, Any] = {"xticks": [], "yticks": []}
-    grid = figure.subplots(len(titles), columns, squeeze=False, subplot_kw=no_ticks)
-    for axes, title in zip(grid[:, 0], titles, strict=True):
-        axes.set_ylabel(title)
-    return figure, grid
-
-
-def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Figure:
+def _ellipses(layout: Joints, model: Model, data: Task, rows: Indices) -> Image.Image:
     """Fig. S3 of the pose paper. Joints in 3D are seen from the camera."""
     (read, truth), calibration = data.read(rows), model.calibration
     outputs, result = model.graph.outputs(read), model.answer(read)
     slope = Units(model.manifest.targets).slope(truth, outputs.windows)
-    radius = np.sqrt(stats.chi2.ppf(calibration.level, 2))
-    # Marks shrink and fade with their number, or 68 would merge into one blot.
-    share = min(1, 14 / layout.count)
-    served = calibration.ellipse_quantile or radius
-    figure, grid = _grid(model.graph.parts, len(rows), 1)
-    for line, part in zip(grid, model.graph.parts, strict=True):
-        variance, scale = getattr(outputs, part), getattr(calibration, f"{part}_scale")
+    places, truth = result.prediction[..., :2], truth[..., :2]
+    radius, lines = np.sqrt(stats.chi2.ppf(calibration.level, 2)), []
+    for part in model.graph.parts:
+        variance, scale = getattr(outputs, part), np.array(getattr(calibration, f"{part}_scale"))
         before, after = (
-            axes_of(outputs.deviation(variance, s), outputs.covariance(variance, s))
-            for s in (slope, slope * np.array(scale))
+            axes_of(outputs.deviation(variance, s), outputs.covariance(variance, s), r)
+            for s, r in ((slope, radius), (slope * scale, calibration.ellipse_quantile or radius))
         )
-        for at, axes in enumerate(line):
-            if isinstance(model.manifest.input, ImageInput) and read.windows is not None:
-                x, y, across, down = read.windows[at]
-                axes.imshow(read.values[at], extent=(x - across, x + across, y + down, y - down))
-                axes.autoscale(False)
-            else:
-                axes.set_aspect("equal", "datalim")
-                axes.invert_yaxis()
-            places, colour = result.prediction[at, :, :2], PART_COLOURS[part]
-            for limb in layout.skeleton:
-                axes.plot(*places[list(limb)].T, color=BLUE, linewidth=1)
-            _draw(axes, places, before[at], radius, facecolor=colour, alpha=0.18 * share)
-            _draw(
-                axes,
-                places,
-                after[at],
-                served,
-                edgecolor=colour,
-                fill=False,
-                ls=":",
-                lw=1.3 * share**0.5,
-            )
-            axes.scatter(
-                *truth[at, :, :2].T, 18 * share, "red", marker="x", linewidths=share**0.5, zorder=3
-            )
-    return figure
+        panels, colour = [], COLOURS[part]
+        for at in range(len(rows)):
+            picture, window = _background(model, read, at, np.r_[places[at], truth[at]])
+            both = Ellipses(before[at], colour, "shaded"), Ellipses(after[at], colour, "dotted")
+            doubtful = None if result.doubtful is None else result.doubtful[at]
+            side = 2 * max(window[2:])
+            marks = joint_marks(places[at], layout.skeleton, both, doubtful, side, truth[at])
+            panels.append(with_marks(picture, window, marks))
+        key = {part: colour, "true joint": TRUTH, "doubtful joint": DOUBTFUL}
+        lines.append(captioned(sheet(panels, len(rows)), key))
+    return sheet(lines, 1)
 
 
-def _draw(axes: Axes, places: Floats, shapes: Floats, radius: float, **style: Any) -> None:
-    for place, (long, short, angle) in zip(places, shapes, strict=True):
-        axes.add_patch(Ellipse(place, 2 * radius * long, 2 * radius * short, angle=angle, **style))
+def _background(model: Model, read: Rows, at: int, points: Floats) -> tuple[Image.Image, Window]:
+    """What the model saw, or else a plain square around the points."""
+    if isinstance(model.manifest.input, ImageInput) and read.windows is not None:
+        picture = ImageOps.contain(Image.fromarray(read.values[at]), (PANEL_SIDE, PANEL_SIDE))
+        return picture, Window(*read.windows[at])
+    low, high = np.nanmin(points, axis=0), np.nanmax(points, axis=0)
+    half = 0.7 * (high - low).max() or 1
+    plain = Image.new("RGB", (PANEL_SIDE, PANEL_SIDE), "#2c3540")
+    return plain, Window(*(low + high) / 2, half, half)  # type: ignore[call-arg]
 
 
-def _maps(model: Model, data: Task, rows: Indices) -> Figure:
+def _maps(model: Model, data: Task, rows: Indices) -> Image.Image:
+    """The cases stand side by side in one map, so that they share its colours."""
     read, truth = data.read(rows)
     result = model.answer(read)
     truth = truth.reshape(result.prediction.shape)
-    maps = {"image": read.values} if isinstance(model.manifest.input, ImageInput) else {}
-    maps |= {"truth": truth, "prediction": result.prediction}
-    maps["error"] = abs(result.prediction - truth)
-    maps |= {part: getattr(result, part) for part in model.graph.parts}
-    figure, grid = _grid(list(maps), len(rows), len(truth[0]) / len(truth[0].T))
-    for line, (name, values) in zip(grid, maps.items(), strict=True):
-        is_value = name in ("truth", "prediction")
-        low, high = np.nanquantile(truth if is_value else values, [0.01, 0.99])
-        colours = "viridis" if is_value else "magma"
-        for axes, picture in zip(line, values, strict=True):
-            shown = axes.imshow(picture, colours, vmin=low * is_value, vmax=high)
-        if name != "image":
-            figure.colorbar(shown, ax=line, pad=0.01)
-    return figure
+    height, width = np.array(truth.shape[1:]) * PANEL_SIDE / max(truth.shape[1:])
+    size, ends = (round(len(rows) * width), max(1, round(height))), usual_range(truth)
+    panels = []
+    if isinstance(model.manifest.input, ImageInput):
+        images = Image.fromarray(_side_by_side(read.values, UNKNOWN)).resize(size)
+        panels.append(captioned(images, {"Image": "white"}))
+    maps = {
+        "Truth": truth,
+        "Prediction": result.prediction,
+        "Error": abs(result.prediction - truth),
+    }
+    maps |= {TITLES[part]: getattr(result, part) for part in model.graph.parts}
+    for title, values in maps.items():
+        shared = ends if title in ("Truth", "Prediction") else None
+        panels.append(map_panel(title, _side_by_side(values, np.nan), size, shared))
+    return sheet(panels, 1)
+
+
+def _side_by_side(cases: np.ndarray, gap: float) -> np.ndarray:
+    return np.hstack([np.insert(case, [0], gap, axis=1) for case in cases])[:, 1:]

@@ -155,7 +155,8 @@ def inspect(model: str, as_json: bool) -> None:
     default="-",
     metavar="FILE",
     help="The table to write: CSV, TSV, Parquet or JSON Lines. For an image model, it may be a "
-    "picture or a folder to draw the answers in.  [default: standard output]",
+    "picture or a folder to draw the answers in, or a .json file of COCO results.  "
+    "[default: standard output]",
 )
 @options.declared(ScoreOptions)
 def predict(**chosen: Any) -> None:

@@ -30,11 +30,13 @@ class Described(Record):
     reviews: bool
     packed: bool = False
     """It takes the format of `packed.py`. An older service takes only JSON."""
+    lists_doubtful: bool
 
     @model_validator(mode="before")
     @classmethod
     def _with_input_and_layout(cls, described: Any) -> Any:
-        return from_format_1(described)
+        limits = (described["calibration"] or {}).get("doubtful_above")
+        return from_format_1(described) | {"lists_doubtful": limits is not None}
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -81,6 +83,10 @@ def gathered(
         numbers[name] = np.full((len(answers), *axes), np.nan)
         if valid:
             numbers[name][valid] = [getattr(answers[row], name) for row in valid]
+    if model and model.lists_doubtful:
+        numbers["doubtful"] = np.ones((len(answers), layout.count), bool)
+        for row in valid:
+            numbers["doubtful"][row] = np.isin(layout.named_sites, answers[row].doubtful or [])
     return Predictions(
         targets,
         codes=codes,

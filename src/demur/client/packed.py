@@ -27,7 +27,7 @@ class PackedRequest(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     parameters: dict[str, Any] | None = None
 
 
-class PackedReply(msgspec.Struct, gc=False):
+class PackedReply(msgspec.Struct, omit_defaults=True, gc=False):
     version: str
     certified: bool
     reasons: Sequence[str | None]
@@ -39,6 +39,8 @@ class PackedReply(msgspec.Struct, gc=False):
     details: dict[int, str]
     review_ids: dict[int, str]
     adjustment: str | None = None
+    doubtful: bytes | None = None
+    """A byte for each joint of each row."""
 
 
 def pack(result: Predictions, version: str, certified: bool, review_ids: dict[int, str]) -> bytes:
@@ -49,6 +51,8 @@ def pack(result: Predictions, version: str, certified: bool, review_ids: dict[in
     }
     by_row = result.causes, result.details, review_ids, result.adjustment
     reply = PackedReply(version, certified, REASONS, result.codes.tobytes(), arrays, *by_row)
+    if result.doubtful is not None:
+        reply.doubtful = result.doubtful.tobytes()
     return msgspec.msgpack.encode(reply)
 
 
@@ -58,6 +62,8 @@ def unpack(content: bytes, targets: Sequence[str], layout: Layout) -> Prediction
     numbers: dict[str, Any] = dict.fromkeys((*PER_TARGET, *COVARIANCES))
     for name, (shape, values) in reply.arrays.items():
         numbers[name] = np.frombuffer(values, "<f8").reshape(shape)
+    if reply.doubtful is not None:
+        numbers["doubtful"] = np.frombuffer(reply.doubtful, bool).reshape(-1, layout.count)
     # A reason that only a newer service knows is still a deferral.
     known = [REASONS.index(reason) if reason in REASONS else INVALID for reason in reply.reasons]
     return Predictions(

@@ -53,7 +53,7 @@ IMAGE = "image"
 # COCO's spelling too: ignoring it would answer for the wrong person.
 BOX_NAMES = "box", "bbox"
 Box = tuple[float, float, float, float]
-_LIKE_A_BOX = re.compile(r"(bounding|person|crop|b)?[ _-]?box(es)?", re.IGNORECASE)
+LIKE_A_BOX = re.compile(r"(bounding|person|crop|b)?[ _-]?box(es)?", re.IGNORECASE)
 _SHAPE = '{"image": {"b64": "..."}}'
 
 
@@ -230,9 +230,7 @@ class ImageInput(Input):
             if self.boxed:
                 with contextlib.suppress(DemurError):
                     window = self.window(size, read_box(stored.get("box"))).widened(SURROUNDINGS)
-            halves = window.half_height, window.half_width
-            shape = [max(1, round(PICTURE_SIDE * half / max(halves))) for half in halves]
-            return photo.pixels(window, shape[0], shape[1]), window
+            return photo.picture(window, PICTURE_SIDE), window
         return None
 
     def review_windows(self, stored: Json, file: bytes | None) -> Floats | None:
@@ -245,14 +243,14 @@ class ImageInput(Input):
         return {IMAGE: save(photo.format, file or b"")} | place
 
 
-def shown(given: Any, row: int) -> tuple[Image.Image, float]:
-    """One of the images that Python code passed, at a size to draw on, and its scale."""
-    photo = Photo(
-        _parts(ImageInput(height=1, width=1, boxed=True).instances(as_records(given))[row])[0]
-    )
-    size = photo.upright_size()
-    scale = float(np.clip(max(size), PICTURE_SIDE, 2 * PICTURE_SIDE)) / max(size)
-    return Image.fromarray(photo.whole(*(max(1, round(scale * side)) for side in size))), scale
+def shown(given: Any, row: int) -> tuple[Image.Image, Window]:
+    """One of the images that Python code passed, or the part around its box, to draw on."""
+    any_input = ImageInput(height=1, width=1, boxed=True)
+    source, box = _parts(any_input.instances(as_records(given))[row])
+    size = (photo := Photo(source)).upright_size()
+    window = any_input.window(size, box).widened(SURROUNDINGS).within(size)
+    side = np.clip(2 * max(window[2:]), PICTURE_SIDE, 2 * PICTURE_SIDE)
+    return Image.fromarray(photo.picture(window, side)), window
 
 
 def _file_and_box(instance: Any) -> tuple[bytes, Box | None]:
@@ -297,7 +295,7 @@ def _parts(instance: Any) -> tuple[Source, Box | None]:
         instance = by_name.get(IMAGE, instance)
         nested = instance if isinstance(instance, Mapping) and IMAGE in by_name else ()
         for name in (*(by_name.keys() - BOX_NAMES), *map(str, nested)):
-            if _LIKE_A_BOX.fullmatch(name):
+            if LIKE_A_BOX.fullmatch(name):
                 raise DemurError(f'{quoted(name)} is not read there; put "box" beside "image"')
     if isinstance(instance, Mapping) and isinstance(text := instance.get("b64"), str):
         return from_base64(text), box

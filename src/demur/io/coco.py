@@ -175,7 +175,7 @@ def read_people(
     if len({category.keypoints for category in posed}) != 1:
         found = f"{listed(c.name for c in posed)} differ" if posed else "no category has one"
         raise DemurError(f"{label}: a model takes one list of keypoints, and {found}")
-    names, kinds = posed[0].keypoints, {str(category.id) for category in posed}
+    names, kinds = posed[0].keypoints, {str(category.id): category.id for category in posed}
     if len(set(names)) < len(names):
         raise DemurError(f"{label}: two keypoints have the same name")
     by_id = {str(image.get("id")): image for image in file.images}
@@ -184,7 +184,8 @@ def read_people(
 
     folder, rows, faults = Path(path).parent if images is None else Path(images), [], []
     for number, annotation in enumerate(file.annotations, 1):
-        if str(annotation.get("category_id", posed[0].id)) in kinds:
+        if (kind := str(annotation.get("category_id", posed[0].id))) in kinds:
+            annotation["category_id"] = kinds[kind]
             try:
                 rows.append((number, *_person(annotation, by_id, len(names))))
             except DemurError as error:
@@ -258,7 +259,8 @@ def _person(
     box = _box(annotation["bbox"]) if annotation.get("bbox") else None
     joints_3d = _points(annotation.get(key), count, 3, key)
     joints_3d[np.isnan(joints[:, 0]) & ~joints_3d.any(axis=1)] = np.nan
-    return image | annotation | {"file_name": image["file_name"]}, box, joints, joints_3d
+    identity = {"file_name": image["file_name"], "image_id": image.get("id")}
+    return image | annotation | identity, box, joints, joints_3d
 
 
 def _box(given: Any) -> Box:

@@ -9,7 +9,7 @@ import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,18 +18,22 @@ from PIL import Image, ImageCms, UnidentifiedImageError
 from demur.arrays import Floats
 from demur.errors import DemurError
 from demur.inputs.columns import NumberColumn
+from demur.io.image_formats import FORMAT_NAMES, IN_ROWS, MAP, decoder_of, open_still, too_large
 from demur.io.orientation import MIRRORED, TO_UPRIGHT, TURNED, orientation_of
 from demur.runtime.budget import Budget
 
-FORMATS = ("JPEG", "PNG", "WEBP")
-_READ_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp"
+_READ_SUFFIXES = ".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".bmp", ".tif", ".tiff"
 # Other formats too, so that a file in one is refused and not passed over.
-SUFFIXES = (*_READ_SUFFIXES, ".avif", ".bmp", ".gif", ".heic", ".heif", ".tif", ".tiff")
-MOST_PIXELS, LONGEST_SIDE = 64_000_000, 65_535
+SUFFIXES = (*_READ_SUFFIXES, ".gif", ".heic", ".heif")
+LONGEST_SIDE = 65_535
 # Shared by all the images that a process is decoding at one time.
 _DECODING = Budget(300_000_000)
 # Converting an image takes several copies of it, so a larger one goes in strips.
 MOST_CONVERTED, STRIP_PIXELS, REDUCING_GAP = 1_000_000, 250_000, 3
+_DAMAGED = (
+    *(OSError, ValueError, TypeError, SyntaxError, EOFError, struct.error),
+    *(RuntimeError, LookupError, ArithmeticError),
+)
 _PNG_METADATA = b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp"
 # Fills what a window takes from beyond the image: the usual mean colour of photographs.
 PADDING = 124, 116, 104
@@ -39,21 +43,6 @@ Size = tuple[int, int]
 Box = tuple[float, float, float, float]
 Source = bytes | os.PathLike[str] | Image.Image | np.ndarray
 MAP_SUFFIXES = ".png", ".npy"
-
-
-class Decoder(NamedTuple):
-    """Each limit keeps one image within the memory for decoding."""
-
-    most_pixels: int
-    spare: int
-    """Bytes that it needs for each pixel, beside the image's own four."""
-    words: str = ""
-
-
-IN_ROWS = Decoder(MOST_PIXELS, 0)
-IN_PASSES = Decoder(25_000_000, 8, " for a progressive JPEG")
-WEBP = Decoder(17_000_000, 16, " for WebP")
-MAP = Decoder(25_000_000, 10, " for a depth map")
 
 
 class _Span(NamedTuple):
@@ -76,6 +65,12 @@ class Window(NamedTuple):
     def widened(self, factor: float) -> "Window":
         return Window(self.x, self.y, self.half_width * factor, self.half_height * factor)
 
+    def within(self, size: Size) -> "Window":
+        """Without what is beyond the edges."""
+        centre, halves = np.array(self[:2]), np.array(self[2:])
+        low, high = np.maximum(centre - halves, 0), np.minimum(centre + halves, size)
+        return Window(*((low + high) / 2).tolist(), *((high - low) / 2).tolist())
+
 
 class Photo:
     """An image whose header has been read and checked. Its pixels wait for `pixels`."""
@@ -86,10 +81,10 @@ class Photo:
             self._image = image = _open(self._source)
             self.format = str(image.format).lower().replace("mpo", "jpeg")
             self.area = image.width * image.height
-            self._decoder = _decoder_of(image) if isinstance(self._source, bytes) else IN_ROWS
+            self._decoder = decoder_of(image) if isinstance(self._source, bytes) else IN_ROWS
         size = f"{image.width:,} x {image.height:,} pixels"
         if not 0 < self.area <= self._decoder.most_pixels:
-            raise DemurError(_too_large(size, self._decoder))
+            raise DemurError(too_large(size, self._decoder))
         if max(image.size) > LONGEST_SIDE:
             raise DemurError(f"the image has {size}, and a side's limit is {LONGEST_SIDE:,}")
 
@@ -97,6 +92,9 @@ class Photo:
     def _orientation(self) -> int:
         with readable():
             content = self._source
+            if self.format == "tiff":
+                # Pillow turns it upright by itself.
+                return 1
             if self.format != "png" or not isinstance(content, bytes) or "exif" in self._image.info:
                 return orientation_of(self._image)
             # A PNG may keep its orientation after its pixels, where only decoding reaches it.
@@ -112,6 +110,11 @@ class Photo:
     def whole(self, width: int, height: int) -> Pixels:
         across, down = self.upright_size()
         return self.pixels(Window(across / 2, down / 2, across / 2, down / 2), height, width)
+
+    def picture(self, window: Window, side: float) -> Pixels:
+        """In the window's shape, with this many pixels on the longer side."""
+        width, height = (max(1, round(side * half / max(window[2:]))) for half in window[2:])
+        return self.pixels(window, height, width)
 
     def pixels(self, window: Window, height: int, width: int, exact: bool = False) -> Pixels:
         """[height, width, 3]. Call it once. If `exact`, a large image is shrunk by no shortcut."""
@@ -144,14 +147,14 @@ class Photo:
 
     @contextlib.contextmanager
     def _decoded(self, image: Image.Image) -> Iterator[Image.Image]:
-        with _DECODING.share(4 * image.width * image.height + self._decoder.spare * self.area):
+        with _DECODING.share(4 * image.width * image.height + self._decoder.bytes_for(self.area)):
             try:
                 image.load()
                 yield image
             finally:
                 if image is not self._source:
                     image.close()
-                    # A WebP's decoder keeps two copies of the pixels.
+                    # The decoders of WebP and AVIF keep copies of the pixels.
                     vars(image).pop("_decoder", None)
 
 
@@ -163,10 +166,10 @@ def readable() -> Iterator[None]:
     except DemurError:
         raise
     except UnidentifiedImageError:
-        raise DemurError("it is not a whole JPEG, PNG or WebP image") from None
+        raise DemurError(f"it is not a whole {FORMAT_NAMES} image") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise DemurError(_too_large("too many pixels")) from None
-    except (OSError, ValueError, TypeError, SyntaxError, EOFError, struct.error) as error:
+        raise DemurError(too_large("too many pixels")) from None
+    except _DAMAGED as error:
         if isinstance(error, OSError) and error.filename:
             raise DemurError(f"cannot open {error.filename}: {error.strerror}") from None
         raise DemurError(f"the image is damaged or cut short ({error})") from None
@@ -175,22 +178,6 @@ def readable() -> Iterator[None]:
 def data_uri(image: Image.Image) -> str:
     image.save(file := io.BytesIO(), "JPEG", quality=92)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def _too_large(size: str, decoder: Decoder = IN_ROWS) -> str:
-    limit = f"{decoder.most_pixels:,}{decoder.words}"
-    return f"the image has {size}, and the limit is {limit}; scale it down"
-
-
-def _decoder_of(image: Any) -> Decoder:
-    """Of a file that has just been opened."""
-    if image.format in ("PNG", "WEBP"):
-        return WEBP if image.format == "WEBP" else IN_ROWS
-    # Opening stops after the first scan's header. With a scan for each colour, all are kept too.
-    header = b"\xff\xda" + struct.pack(">HB", 6 + 2 * image.layers, image.layers)
-    image.fp.seek(-8 - 2 * image.layers, os.SEEK_CUR)
-    in_one_scan = image.fp.read(len(header)) == header and not image.info.get("progressive")
-    return IN_ROWS if in_one_scan else IN_PASSES
 
 
 def _open(source: bytes | Image.Image | np.ndarray) -> Image.Image:
@@ -203,7 +190,7 @@ def _open(source: bytes | Image.Image | np.ndarray) -> Image.Image:
                 f"{list(source.shape)}"
             )
         return Image.fromarray(source)
-    return Image.open(io.BytesIO(source), formats=FORMATS)
+    return open_still(source)
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -285,7 +272,7 @@ def _array(file: io.BytesIO) -> np.ndarray:
 
 def _grey(image: Image.Image) -> np.ndarray:
     if (area := image.width * image.height) > MAP.most_pixels or max(image.size) > LONGEST_SIDE:
-        raise DemurError(_too_large(f"{image.width:,} x {image.height:,} pixels", MAP))
+        raise DemurError(too_large(f"{image.width:,} x {image.height:,} pixels", MAP))
     with _DECODING.share((4 + MAP.spare) * area):
         image.load()
         if (orientation := orientation_of(image)) != 1:

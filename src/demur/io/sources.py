@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from demur.errors import DemurError
-from demur.io.coco import is_coco, read_people
+from demur.io.coco import People, is_coco, read_people
 from demur.io.files import natural_order
+from demur.io.image_formats import FORMAT_NAMES
 from demur.io.images import SUFFIXES
+from demur.io.other_labels import refuse_other_labels
 from demur.io.tables.options import ReadOptions
 from demur.io.tables.source import open_table
 from demur.io.tables.table import Batch, Table, in_batches
@@ -26,6 +28,13 @@ class Listing(NamedTuple):
     columns: dict[str, Any]
     """They say which instance each row is."""
     instances: Any
+    people: People | None = None
+    """Of a COCO file."""
+
+    @property
+    def files(self) -> list[Path]:
+        """Of a listing of images."""
+        return list(self.instances if self.people is None else self.people.paths)
 
 
 def open_listing(
@@ -49,15 +58,17 @@ def list_images(data: Any, options: ReadOptions) -> Listing | None:
         columns["box"] = [json.dumps(box) for box in people.boxes]
         pairs = zip(people.paths, people.boxes, strict=True)
         instances = [{"image": path, "box": box} for path, box in pairs]
-        return Listing(os.fspath(data), columns, instances)
+        return Listing(os.fspath(data), columns, instances, people)
     path = Path(data) if isinstance(data, str | os.PathLike) else None
     if path is not None and path.suffix.lower() in VIDEOS:
         raise DemurError(f"{path} is a video; save its frames as images, and give their folder")
+    if path is not None and path.is_file() and path.suffix.lower() != ".csv":
+        refuse_other_labels(path)
     if path is None or not (path.is_dir() or path.suffix.lower() in SUFFIXES):
         return None
     found = sorted(path.rglob("[!.]*"), key=natural_order) if path.is_dir() else [path]
     if not (paths := [file for file in found if file.suffix.lower() in SUFFIXES]):
-        raise DemurError(f"there is no JPEG, PNG or WebP file in {path}")
+        raise DemurError(f"there is no {FORMAT_NAMES} file in {path}")
     return Listing(os.fspath(data), {"image": list(map(str, paths))}, paths)
 
 

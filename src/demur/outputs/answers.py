@@ -38,6 +38,8 @@ class Answerer:
         self._date = policy.drivers.date if policy.drivers and policy.kind != "budget" else None
         self._rate = calibration.drift_rate
         self._certified = policy.status == "certified"
+        limits = calibration.doubtful_above
+        self._doubtful_above = None if limits is None else np.array(limits)
 
     def decide(self, outputs: Outputs) -> tuple[Estimate, Codes, Flags, dict[int, str]]:
         """The numbers and decisions behind an answer. Evaluation measures these."""
@@ -51,7 +53,7 @@ class Answerer:
         if outputs.unseen_cells is not None and np.count_nonzero(outputs.unseen_cells):
             self._name_unseen(outputs.unseen_cells, codes, causes)
         shape = (len(codes), *outputs.layout.answer_shape(len(self._targets)))
-        return Predictions(
+        result = Predictions(
             self._targets,
             estimate.prediction.reshape(shape),
             None if estimate.aleatoric is None else estimate.aleatoric.reshape(shape),
@@ -70,6 +72,10 @@ class Answerer:
             estimate.distribution,
             scores=estimate.scores,
         )
+        if (limits := self._doubtful_above) is not None:
+            result.doubtful = outputs.layout.doubtful(estimate.standard_uncertainty, limits)
+            result.doubtful[codes == INVALID] = True
+        return result
 
     def _name_unseen(self, cells: Flags, codes: Codes, causes: dict[int, list[str]]) -> None:
         """An accepted answer names them too, since they are why it is wide."""

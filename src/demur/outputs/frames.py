@@ -53,7 +53,11 @@ def later_columns(result: Predictions, query: Query | None) -> list[pl.Series]:
     """They follow the other columns, whose positions then do not depend on the model or query."""
     version = pl.repeat(result.version, len(result), dtype=pl.String, eager=True)
     numbers = _distribution(result, query).items()
-    return [version.alias(VERSION), *(pl.Series(n, v, nan_to_null=True) for n, v in numbers)]
+    columns = [version.alias(VERSION), *(pl.Series(n, v, nan_to_null=True) for n, v in numbers)]
+    if result.doubtful is not None:
+        texts = [", ".join(names) or None for names in result.layout.names_of(result.doubtful)]
+        columns.append(pl.Series("doubtful", texts, pl.String))
+    return columns
 
 
 def _distribution(result: Predictions, query: Query | None) -> dict[str, Floats]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,13 +16,16 @@ from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import BOX_MARGIN
 from demur.io.files import PathLike, atomic_write
-from demur.outputs.drawing import with_joints
-from demur.outputs.layouts import Causes, Layout, ShownCase
+from demur.io.images import Window
+from demur.outputs.drawing import COLOURS, DOUBTFUL, Ellipses, captioned, joint_marks, with_marks
+from demur.outputs.layouts import Arrays, Causes, Layout, ShownCase
 
 if TYPE_CHECKING:
     from demur.manifest import Tolerance
 
 PARTS = "aleatoric", "epistemic"
+# Of each part's ellipse, in standard deviations.
+DRAWN_RADIUS = 2
 
 
 class Joints(Layout):
@@ -62,6 +65,11 @@ class Joints(Layout):
                 causes[row] = names
         return causes
 
+    @property
+    def named_sites(self) -> Sequence[str]:
+        # Calibration sees only some of thousands of joints.
+        return self.names if self.stride == 1 else ()
+
     def check_tolerances(self, tolerances: Sequence["Tolerance"]) -> None:
         if len(set(tolerances)) > 1:
             raise DemurError("the tolerance for joints is one distance, for all axes together")
@@ -81,30 +89,40 @@ class Joints(Layout):
     def interface(self) -> object:
         return self.names
 
-    def draw(self, picture: Image.Image, scale: float, answer: Mapping[str, Floats]) -> Image.Image:
-        ellipses = {
-            part: axes_of(answer[part], answer.get(f"{part}_covariance")) * (scale, scale, 1)
-            for part in PARTS
-            if part in answer
-        }
-        return with_joints(picture, answer["prediction"][:, :2] * scale, self.skeleton, ellipses)
+    @property
+    def is_drawn(self) -> bool:
+        return self.in_pixels
+
+    def draw(self, picture: Image.Image, window: Window, answer: Arrays) -> Image.Image:
+        parts, doubtful = [part for part in PARTS if part in answer], answer.get("doubtful")
+        ellipses = [
+            Ellipses(axes_of(answer[p], answer.get(f"{p}_covariance"), DRAWN_RADIUS), COLOURS[p])
+            for p in parts
+        ]
+        places, side = answer["prediction"][:, :2], 2 * max(window[2:])
+        marks = joint_marks(places, self.skeleton, ellipses, doubtful, side)
+        key = {f"{part}, {DRAWN_RADIUS} sd": COLOURS[part] for part in parts}
+        if doubtful is not None and doubtful.any():
+            key[f"doubtful: {listed(self.names_of(doubtful[None])[0], 4)}"] = DOUBTFUL
+        return captioned(with_marks(picture, window, marks), key)
 
     def review_view(self, case: ShownCase) -> Json:
-        answer, (left, top, side, _), radius = case.answer, case.box, case.radius
+        answer, (left, top, side, _), ellipses = case.answer, case.box, []
         if answer:
             spread = np.hypot.reduce([answer[part] for part in PARTS if part in answer])
             matrices = [answer[n] for part in PARTS if (n := f"{part}_covariance") in answer]
-            shapes = axes_of(spread, np.sum(matrices, axis=0) if matrices else None)
-            places = answer["prediction"].tolist()
-            ellipses = (shapes * (radius, radius, 1)).tolist()
+            shapes = axes_of(spread, np.sum(matrices, axis=0) if matrices else None, case.radius)
+            places, ellipses = answer["prediction"], [Ellipses(shapes, COLOURS["uncertainty"])]
         else:
             # They wait along the top edge until they are placed.
-            count = self.count
-            places = [(left + side * (at + 0.5) / count, top + side / 30) for at in range(count)]
-            ellipses = [None] * count
-        rows = zip(self.names, places, ellipses, strict=True)
-        joints = [{"name": name, "place": place, "ellipse": e} for name, place, e in rows]
-        return {"joints": joints, "limbs": self.skeleton}
+            across = left + side * (np.arange(self.count) + 0.5) / self.count
+            places = np.c_[across, np.full(self.count, top + side / 30)]
+        doubtful = answer.get("doubtful", np.zeros(self.count, bool))
+        rows = zip(self.names, places.tolist(), doubtful.tolist(), strict=True)
+        return {
+            "joints": [{"name": name, "place": place, "doubtful": d} for name, place, d in rows],
+            "marks": joint_marks(places[:, :2], self.skeleton, ellipses, doubtful, side),
+        }
 
     def read_label(self, value: Any, targets: Sequence[NumberColumn], complete: bool) -> Floats:
         label = super().read_label(value, targets, complete)
@@ -140,11 +158,11 @@ class Joints(Layout):
         return write_coco
 
 
-def axes_of(deviation: Floats | None, covariance: Floats | None) -> Floats:
-    """[..., 3]: the standard deviations along the ellipse's two axes, and its angle in degrees."""
+def axes_of(deviation: Floats | None, covariance: Floats | None, radius: float) -> Floats:
+    """[..., 3]: the half-axes of an ellipse of that many deviations, and its angle in degrees."""
     if covariance is None:
-        deviation = np.asarray(deviation)
-        return np.concatenate([deviation[..., :2], np.zeros_like(deviation[..., :1])], axis=-1)
+        halves = radius * np.asarray(deviation)[..., :2]
+        return np.concatenate([halves, np.zeros_like(halves[..., :1])], axis=-1)
     variances, directions = np.linalg.eigh(covariance[..., :2, :2])
     angle = np.degrees(np.arctan2(directions[..., 1, :1], directions[..., 0, :1]))
-    return np.concatenate([np.sqrt(variances.clip(0)), angle], axis=-1)
+    return np.concatenate([radius * np.sqrt(variances.clip(0)), angle], axis=-1)

@@ -18,6 +18,7 @@ from demur.errors import DemurError, quoted, suggestion
 from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn, Record
 from demur.io.files import PathLike
+from demur.io.images import Window
 from demur.io.tables.cells import fold
 
 if TYPE_CHECKING:
@@ -29,10 +30,12 @@ MOST_SAMPLED = 2_048
 SITES_AT_ONCE = 30_000
 
 Causes = dict[int, list[str]]
+Arrays = Mapping[str, np.ndarray]
+"""One instance's answer, by field."""
 
 
 class ShownCase(NamedTuple):
-    answer: Mapping[str, Floats]
+    answer: Arrays
     """Empty if the reviewer may not see it."""
     targets: Sequence[str]
     box: Sequence[float]
@@ -121,6 +124,19 @@ class Layout(Record):
         """What is too uncertain in each flagged row of an estimate or a result."""
         return {}
 
+    @property
+    def named_sites(self) -> Sequence[str]:
+        """If the sites have names, an answer also lists those that are doubtful."""
+        return ()
+
+    def doubtful(self, spreads: Floats, limits: Floats) -> Flags:
+        """[rows, sites]"""
+        return self.size(spreads)[..., 0] > limits
+
+    def names_of(self, flags: Flags) -> list[list[str]]:
+        """The flagged sites of each row."""
+        return [list(itertools.compress(self.named_sites, row)) for row in flags.tolist()]
+
     def check_tolerances(self, tolerances: Sequence["Tolerance"]) -> None:
         """Raises for any that the score cannot express."""
 
@@ -145,9 +161,14 @@ class Layout(Record):
         """Its keys in `inspect --json` and in the service's description of a model."""
         return {"sites": self.model_dump(mode="json") if self.shape else None}
 
-    def draw(self, picture: Image.Image, scale: float, answer: Mapping[str, Floats]) -> Image.Image:
-        """One instance's answer, on its picture at this scale."""
-        raise DemurError("only joints in an image, or a map, can be drawn")
+    @property
+    def is_drawn(self) -> bool:
+        """Whether an answer can be shown on its image."""
+        return False
+
+    def draw(self, picture: Image.Image, window: Window, answer: Arrays) -> Image.Image:
+        """One instance's answer, on a picture of that window of its image."""
+        raise NotImplementedError
 
     # Reviews
 
@@ -274,7 +295,7 @@ def per_target(value: Any, targets: Sequence[str], option: str) -> list[Any]:
     return [by_fold.get(fold(target)) for target in targets]
 
 
-def _interval(answer: Mapping[str, Floats], at: int) -> Json:
+def _interval(answer: Arrays, at: int) -> Json:
     if not answer:
         return {}
     values = {name: answer[name][0, at] for name in ("lower", "prediction", "upper")}

@@ -13,9 +13,9 @@ from demur.errors import DemurError
 from demur.inputs.base import Json, Save
 from demur.inputs.columns import NumberColumn
 from demur.inputs.image import from_base64
-from demur.io.images import at_size, data_uri, read_map
-from demur.outputs.drawing import coloured, with_maps
-from demur.outputs.layouts import Layout, ShownCase
+from demur.io.images import Window, at_size, data_uri, read_map
+from demur.outputs.drawing import captioned, coloured, map_panel, sheet
+from demur.outputs.layouts import Arrays, Layout, ShownCase
 
 if TYPE_CHECKING:
     from demur.manifest import Tolerance
@@ -41,8 +41,13 @@ class Map(Layout):
     def tolerance_words(self, tolerances: Sequence["Tolerance"], targets: Sequence[str]) -> str:
         return super().tolerance_words(tolerances, targets) + ", on average over the pixels"
 
-    def draw(self, picture: Image.Image, scale: float, answer: Mapping[str, Floats]) -> Image.Image:
-        return with_maps(picture, {TITLES[name]: answer[name] for name in TITLES if name in answer})
+    @property
+    def is_drawn(self) -> bool:
+        return True
+
+    def draw(self, picture: Image.Image, window: Window, answer: Arrays) -> Image.Image:
+        maps = [map_panel(TITLES[n], answer[n], picture.size) for n in TITLES if n in answer]
+        return sheet([captioned(picture, {"Image": "white"}), *maps], 2)
 
     def review_view(self, case: ShownCase) -> Json:
         maps = {TITLES[n]: case.answer[n].reshape(self.shape) for n in TITLES if n in case.answer}

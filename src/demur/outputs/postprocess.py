@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from demur.arrays import Flags, Floats, Indices, Singles, compact
+from demur.arrays import Codes, Flags, Floats, Indices, Singles, compact
 from demur.inputs.columns import Problem
 from demur.manifest import Calibration, Target, interval_levels
 from demur.outputs.distribution import (
@@ -24,7 +24,7 @@ from demur.outputs.units import Units
 
 _BY_SITE = ("location", "aleatoric", "epistemic", "ladder")
 _CONTEXT = ("unseen_cells", "widening", "new_group", "horizon", "given")
-_BY_ROW = ("novelty", "input_novelty", "novel_cells", "windows", *_CONTEXT)
+_BY_ROW = ("novelty", "input_novelty", "novel_cells", "windows", "group", *_CONTEXT)
 # Moments are sums over quantiles this far apart, as logits, and no further out than this.
 # A smooth distribution needs few. One with steps and piles needs many.
 SMOOTH_STEP, ROUGH_STEP, FURTHEST = 2.0, 0.125, 7.0
@@ -65,6 +65,8 @@ class Outputs:
     """Another model's predictions, which the answers keep. See `anchored`."""
     inputs: Mapping[str, np.ndarray] | None = None
     """Of the graph, to explain a deferral by."""
+    group: Codes | None = None
+    """For calibration: each held-out row's group, if there are only a few."""
 
     def __len__(self) -> int:
         return len(self.location)

@@ -94,7 +94,7 @@ def test_a_joint_is_dragged_and_a_map_is_uploaded(pictures, tmp_path, page):
         )
         sign_in(page, server)
         press(page, "n")
-        assert page.locator("#pose ellipse").count() == 7
+        assert page.locator("#pose polyline").count() == 7
         frame, head = page.locator("#pose").bounding_box(), page.locator("#pose circle").first
         page.locator("#pose circle").nth(1).press("ArrowLeft")
         page.click("#reset")

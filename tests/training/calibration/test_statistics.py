@@ -10,6 +10,7 @@ from demur.outputs.answers import Answerer
 from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.training.calibration.certificate import rows_for_risk
 from demur.training.calibration.conformal import ellipse_radii, fit_calibration
+from demur.training.calibration.few_groups import few_groups
 from demur.training.calibration.thresholds import fit_policy
 from demur.training.data import splitting
 from demur.training.options import PolicyOptions
@@ -50,6 +51,26 @@ def test_coverage_matches_theory_from_both_sides(rows, level):
     theory = stats.beta(rank, count + 1 - rank)
     assert abs(np.mean(coverages) - theory.mean()) < 3.5 * theory.std() / np.sqrt(DRAWS)
     assert stats.kstest(coverages, theory.cdf).pvalue > 0.001
+
+
+@pytest.mark.parametrize("differ", [0, 0.3])
+def test_a_few_groups_get_a_margin_only_as_far_as_they_differ(differ):
+    coverages, keys = {True: [], False: []}, np.repeat(np.arange(6.0), 150)
+    new_groups = np.exp(differ * stats.norm.ppf(np.linspace(0.005, 0.995, 100)))
+    for rng in map(np.random.default_rng, range(50)):
+        noise = np.exp(rng.normal(0, differ, 6)).repeat(150)
+        outputs, truth = outputs_for(np.ones(900), rng), rng.normal(0, noise)[:, None]
+        groups = splitting.Groups("subject", keys, tuple("abcdef"), few=True)
+        roles, folds, *_ = splitting.split_for_calibration(900, 0.9, groups, rng)
+        for has_margin, found in coverages.items():
+            outputs.group = few_groups(roles, folds) if has_margin else None
+            calibration = fit_calibration(TARGETS, outputs, truth, roles, 0.9).final
+            upper = Postprocessor(TARGETS, calibration).estimate(outputs).upper[0]
+            found.append(np.mean(2 * stats.norm.cdf(upper / new_groups) - 1))
+    assert np.mean(coverages[True]) < (0.96 if differ else 0.93)
+    assert np.mean(np.less(coverages[True], 0.88)) <= 0.1
+    assert not differ or np.mean(np.less(coverages[False], 0.88)) > 0.15
+    assert few_groups(*splitting.split_for_calibration(12, 0.5, None, rng)[:2]) is None
 
 
 @pytest.mark.parametrize(("rows", "budget"), [(60, 0.1), (600, 0.1), (600, 0.3), (2_000, 0.005)])

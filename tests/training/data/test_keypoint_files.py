@@ -58,6 +58,7 @@ def test_a_yolo_folder_holds_the_same_people(coco, tmp_path):
     assert_same_people(opened(tmp_path / "data.yaml"), people)
     (tmp_path / "data.yaml").write_text(settings)
     assert opened(tmp_path / "data.yaml").people.mirror == flips
+    assert len(opened(tmp_path)) == len(people.paths)
 
 
 @pytest.mark.parametrize("spelling", ["{joint}_{axis}", "{axis} {joint}"])
@@ -81,6 +82,32 @@ def test_coco_is_taken_as_tools_export_it(coco, tmp_path):
 
     path = rewritten(coco, tmp_path / "exported.json", as_exported)
     assert_same_people(opened(path, images=coco.parent / "people"), read_people(coco))
+
+
+LABEL_STUDIO = {"original_width": 96, "value": {"x": 5, "keypointlabels": ["nose"]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("voc/0.xml", "<annotation/>", "Pascal VOC"),
+        ("annotations.xml", "<annotations/>", "CVAT"),
+        ("mpii.mat", "MATLAB 5.0", "MPII"),
+        ("mpii.json", [{"joints_vis": [1], "joints": [[4, 5]], "center": [4, 5]}], "MPII"),
+        ("labelme/0.json", {"shapes": [{"shape_type": "point"}], "imagePath": "0.png"}, "LabelMe"),
+        ("tasks.json", [{"annotations": [{"result": [LABEL_STUDIO]}]}], "Label Studio"),
+        ("CollectedData.csv", "scorer,a,a\nbodyparts,nose,nose\ncoords,x,y\n0.png,4,5", "DeepLab"),
+        ("config.yaml", "Task: mice\nscorer: a\nbodyparts:\n- nose", "DeepLabCut"),
+        ("CollectedData.h5", "", "DeepLabCut"),
+        ("0_keypoints.json", {"people": [{"pose_keypoints_2d": [4, 5, 1]}]}, "OpenPose"),
+    ],
+)
+def test_another_format_gets_a_message_to_export_coco(pose, tmp_path, name, content, words):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    for use in (opened, lambda data: demur.evaluate(pose, data)):
+        with pytest.raises(demur.DemurError, match=f"{words}.*export joints as COCO"):
+            use(tmp_path / Path(name).parts[0])
 
 
 def test_one_run_lists_every_fault(coco, tmp_path):

@@ -92,6 +92,13 @@ def test_a_covered_joint_is_the_uncertain_one(pose):
     ratios = np.median(result.uncertainty[1::2] / result.uncertainty[::2], axis=(0, 2))
     assert ratios.argmax() == 3 and ratios[3] > 1.3
     assert sum("left_hand" in (cause or ()) for cause in result.cause[1::2]) > 10
+    assert result.doubtful[1::2, 3].mean() > 0.7
+
+
+def test_a_joint_is_doubtful_in_one_ordinary_picture_of_twenty(pose, pictures):
+    people = read_people(pictures / "new-people.json")
+    given = [{"image": p, "box": b} for p, b in zip(people.paths, people.boxes, strict=True)]
+    assert 0.015 < pose.predict(given).doubtful.mean() < 0.09
 
 
 def test_pictures_of_no_one_are_deferred(pose):
