@@ -158,11 +158,10 @@ def fit_calibration(
         scales = _new_group_scales(targets, calibration, outputs, residual, roles, new)
         shared["new_group_scale"] = scales
         calibration = record(final)
-    if outputs.layout.named_sites:
-        shared["doubtful_above"] = _doubtful_above(targets, calibration, outputs, truth)
-        calibration = record(final)
     radii = ellipse_radii(outputs, residual, calibration)
     if radii is not None:
+        shared["doubtful_above"] = _doubtful_above(targets, calibration, outputs, truth)
+        calibration = record(final)
         certify = (roles >= CERTIFY) & ~np.isnan(radii)
         if _instances(certify) >= (rows_for_level(level) if strict else 1):
             quantile = conformal_quantile(radii[certify], level, _effective(certify, roles))
@@ -231,13 +230,14 @@ def _new_group_scales(
 
 def _doubtful_above(
     targets: Sequence[Target], calibration: Calibration, outputs: Outputs, truth: Floats
-) -> list[float]:
+) -> list[float] | None:
     """Only labelled joints count, or one that is often out of the picture would never stand out."""
     spreads = Postprocessor(targets, calibration).estimate(outputs).standard_uncertainty
-    sizes, labelled = outputs.layout.size(spreads)[..., 0], ~np.isnan(truth[..., 0])
+    if (sizes := outputs.layout.site_scores(spreads)) is None:
+        return None
     return [
         conformal_quantile(size[known] if known.any() else size, USUAL_SHARE) * TIE_MARGIN
-        for size, known in zip(sizes.T, labelled.T, strict=True)
+        for size, known in zip(sizes.T, ~np.isnan(truth[..., 0]).T, strict=True)
     ]
 
 

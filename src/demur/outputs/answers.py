@@ -72,9 +72,9 @@ class Answerer:
             estimate.distribution,
             scores=estimate.scores,
         )
-        if (limits := self._doubtful_above) is not None:
-            result.doubtful = outputs.layout.doubtful(estimate.standard_uncertainty, limits)
-            result.doubtful[codes == INVALID] = True
+        if self._doubtful_above is not None:
+            scores = np.asarray(outputs.layout.site_scores(estimate.standard_uncertainty))
+            result.doubtful = (scores > self._doubtful_above) | (codes == INVALID)[:, None]
         return result
 
     def _name_unseen(self, cells: Flags, codes: Codes, causes: dict[int, list[str]]) -> None:

@@ -65,10 +65,13 @@ class Joints(Layout):
                 causes[row] = names
         return causes
 
+    def site_scores(self, spreads: Floats) -> Floats | None:
+        # Calibration sees only some of thousands of joints.
+        return self.size(spreads)[..., 0] if self.stride == 1 else None
+
     @property
     def named_sites(self) -> Sequence[str]:
-        # Calibration sees only some of thousands of joints.
-        return self.names if self.stride == 1 else ()
+        return self.names
 
     def check_tolerances(self, tolerances: Sequence["Tolerance"]) -> None:
         if len(set(tolerances)) > 1:

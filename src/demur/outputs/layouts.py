@@ -124,14 +124,13 @@ class Layout(Record):
         """What is too uncertain in each flagged row of an estimate or a result."""
         return {}
 
+    def site_scores(self, spreads: Floats) -> Floats | None:
+        """[rows, sites], if an answer also names the sites that are doubtful."""
+        return None
+
     @property
     def named_sites(self) -> Sequence[str]:
-        """If the sites have names, an answer also lists those that are doubtful."""
         return ()
-
-    def doubtful(self, spreads: Floats, limits: Floats) -> Flags:
-        """[rows, sites]"""
-        return self.size(spreads)[..., 0] > limits
 
     def names_of(self, flags: Flags) -> list[list[str]]:
         """The flagged sites of each row."""
