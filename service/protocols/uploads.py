@@ -18,7 +18,7 @@ QUERY = b":query"
 """Carries the URL's query among the headers. No header that a client sends can have this name."""
 MOST_PARTS, LONGEST_FIELD = 1_000, 10_000
 _FORM = "send one as `curl -F image=@photo.jpg` does"
-_WORDS = {"true": True, "on": True, "1": True, "false": False, "0": False}
+_WORDS = {"true": True, "on": True, "": True, "1": True, "false": False, "0": False}
 
 Fields = list[tuple[str, str]]
 
@@ -107,7 +107,8 @@ def _parameter(name: str, text: str) -> Any:
     """As JSON would give it. What stays text is refused later, unless the parameter is text."""
     if name == "dry_run":
         return _WORDS.get(text.lower(), text)
-    numbers = cell_numbers(text)
-    if not isinstance(numbers, list):
+    try:
+        numbers = [float(part) for part in text.strip("[]").split(",")]
+    except ValueError:
         return text
     return numbers[0] if len(numbers) == 1 else numbers

@@ -186,9 +186,10 @@ RUN_LENGTH = struct.pack("<2sI4xIIiiHHI12xI8x", b"BM", 0, 58, 40, 3_000, 3_000, 
         (lambda: tiff_of(9, 9, {273: [2_000], 278: 5}), "more strips than its size takes"),
         (lambda: RUN_LENGTH, "4,000,000 for a compressed BMP"),
         (lambda: avif_claiming((64, 64), (4_000, 4_000)), "13,000,000 for AVIF"),
-        (lambda: avif_claiming((8_200, 4_100), (64, 64)), "33,620,000 pixels as it is stored"),
+        (lambda: avif_claiming((4_100, 4_100), (64, 64)), "16,810,000 pixels as it is stored"),
+        (lambda: b"II\0*" + tiff_of(9, 9, {273: [4_000_000]})[4:], "not a whole"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_small_file_that_would_take_much_memory_is_refused_by_its_header(make, words):
     with pytest.raises(ValueError, match=words):

@@ -76,7 +76,7 @@ def test_an_upload_is_reviewed_once_for_each_box_and_never_in_a_dry_run(pictures
 
     content = saved(IMAGE, "TIFF")
     with with_reviews(pictures / "pose.onnx", tmp_path / "reviews.db") as server:
-        assert review_id("dry_run=true", content) is None
+        assert review_id("dry_run=true", content) is review_id("dry_run&level=.5", content) is None
         assert review_id("", form(("file", ("a", content)), ("dry_run", "on"))) is None
         left, right = (review_id(f"box={x},5,80,70", content) for x in (5, 100))
         assert left != right and review(server, right)["instance"] == {"box": [100, 5, 80, 70]}

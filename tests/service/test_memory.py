@@ -68,9 +68,12 @@ def test_the_largest_images_are_decoded_in_turn(server, growth):
     quick = {"lossless": True, "method": 0, "quality": 0}
     files = [saved(Image.new("RGBA", (4_120, 4_120), (9, 9, 9, 9)), "WEBP", **quick)] * 2
     files += [saved(Image.new("LA", (8_000, 8_000)), compress_level=1)] * 2
+    in_one_strip = {"compression": "tiff_adobe_deflate", "strip_size": 1 << 30}
+    files += [saved(Image.new("RGBA", (3_600, 3_600)), "TIFF", **in_one_strip)]
+    files += [saved(Image.new("L", (3_600, 3_600)), "AVIF", speed=10)]
     with contextlib.ExitStack() as stack:
         wires = [sent(stack, server, posted("/v1/models/pose:predict", f), 1)[0] for f in files]
-        assert [rows_in(wire.read()) for wire in wires] == [1] * 4
+        assert [rows_in(wire.read()) for wire in wires] == [1] * 6
     assert growth() < 450
 
 

@@ -12,7 +12,6 @@ from PIL import TiffImagePlugin as tags
 from demur.errors import DemurError
 from demur.io import avif, tiff
 
-FORMATS = "JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF"
 FORMAT_NAMES = "JPEG, PNG, WebP, AVIF, BMP or TIFF"
 SEND_FRAMES = "send its frames as separate JPEG or PNG images"
 _AVIF = re.compile(rb".{4}ftyp(avi[fs]|m[is]f1)", re.DOTALL)
@@ -20,8 +19,8 @@ _AVIF = re.compile(rb".{4}ftyp(avi[fs]|m[is]f1)", re.DOTALL)
 _VIDEO = re.compile(rb".{4}ftyp(iso|mp4|qt|M4V|3g|avc1)|\x1aE\xdf\xa3|RIFF.{4}AVI ", re.DOTALL)
 # A compressed TIFF is decoded a strip or a tile at a time.
 SMALL_STRIP_PIXELS = 2_000_000
-# Colour and transparency, each rounded up to sides that are powers of two.
-MOST_AVIF_FRAME_PIXELS = 2 * 4_096**2
+# Of colour and transparency together. Some headers give sides only as powers of two.
+MOST_AVIF_FRAME_PIXELS = 4_096**2
 _CODED = "demur.coded_pixels"
 
 
@@ -55,13 +54,17 @@ def open_still(content: bytes) -> Image.Image:
         raise DemurError(f"it is a GIF; {SEND_FRAMES}")
     if _VIDEO.match(content):
         raise DemurError(f"it is a video; {SEND_FRAMES}")
-    if content.startswith(tiff.PREFIXES) and tiff.Directories(content).has_more_pages():
-        raise DemurError(f"it is a TIFF of several pages; {SEND_FRAMES}")
-    frames = avif.Frames(content) if _AVIF.match(content) else None
-    if frames and frames.is_animation:
-        raise DemurError(f"it is an animation; {SEND_FRAMES}")
-    coded = frames.pixels() if frames else 0
-    image = Image.open(io.BytesIO(content), formats=FORMATS)
+    # Pillow takes more files for these two formats than the checks here understand.
+    formats, coded = ["JPEG", "PNG", "WEBP", "BMP"], 0
+    if content.startswith(tiff.PREFIXES):
+        if tiff.Directories(content).has_more_pages():
+            raise DemurError(f"it is a TIFF of several pages; {SEND_FRAMES}")
+        formats = ["TIFF"]
+    elif _AVIF.match(content):
+        if (frames := avif.Frames(content)).is_animation:
+            raise DemurError(f"it is an animation; {SEND_FRAMES}")
+        formats, coded = ["AVIF"], frames.pixels()
+    image = Image.open(io.BytesIO(content), formats=formats)
     # A phone's JPEG may hold more pictures, such as a depth map, and the first is the photo.
     if image.format in ("PNG", "WEBP") and getattr(image, "is_animated", False):
         raise DemurError(f"it is an animation; {SEND_FRAMES}")

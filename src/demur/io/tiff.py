@@ -5,14 +5,15 @@ from typing import Any
 
 from demur.errors import DemurError
 
-PREFIXES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+PREFIXES = b"II*\0", b"MM\0*", b"II+\0"
 # Enough for the place and the size of each strip, with a strip for each row of the tallest image.
 MOST_NUMBERS, MOST_ENTRIES = 150_000, 2_000
 _SUBFILE_TYPE, _PREVIEW_OR_MASK = 254, 0b101
 _SUBDIRECTORIES = 34_665, 34_853, 40_965
 # These types stay bytes, unless the tag is a baseline one, which may describe the pixels.
 _BYTE_TYPES, _DESCRIPTION, _LAST_BASELINE = (1, 2, 7), 270, 532
-_INTEGERS = {1: "B", 3: "H", 4: "I", 6: "b", 8: "h", 9: "i", 13: "I", 16: "Q", 17: "q", 18: "Q"}
+_KNOWN_TYPES = *range(1, 14), 16
+_INTEGERS = {1: "B", 3: "H", 4: "I", 13: "I", 16: "Q"}
 
 
 class Directories:
@@ -40,9 +41,13 @@ class Directories:
         first, size = start + struct.calcsize(self._count), struct.calcsize("<" + entry)
         self._entries += count
         self._check()
-        values = {}
+        values, seen = {}, set()
         for at in range(first, first + count * size, size):
             tag, kind, length, value = self._unpack(entry, at)
+            if tag <= _LAST_BASELINE and not depth and (tag in seen or kind not in _KNOWN_TYPES):
+                # Pillow would skip it, and libtiff might decode by it.
+                raise ValueError(f"its tag {tag} is repeated, or of an unknown type")
+            seen.add(tag)
             if kind not in _BYTE_TYPES or _DESCRIPTION != tag <= _LAST_BASELINE:
                 self._numbers += length
             else:
