@@ -124,14 +124,19 @@ def adjacent(values: Floats, level: Indices) -> float:
 
 
 def one_sided(corrections: Floats, errors: Floats) -> bool:
-    """Whether the corrections' errors lie far out among the other rows', and mostly on one side.
+    """Whether most corrections' errors lie far out on one side, or nearly all lie on one side.
 
     Reviewers correct large errors, so size alone shows nothing.
     """
-    low, high = np.quantile(errors, [0.16, 0.84])
-    count = max(np.sum(corrections < low), np.sum(corrections > high))
-    unlikely = stats.binom.sf(count - 1, len(corrections), 0.5) < 1e-3
-    return bool(unlikely and count > 0.7 * len(corrections))
+
+    def are_beyond(level: float, share: float) -> bool:
+        low, high = np.quantile(errors, [level, 1 - level])
+        count = max(np.sum(corrections < low), np.sum(corrections > high))
+        unlikely = stats.binom.sf(count - 1, len(corrections), 0.5) < 1e-3
+        return bool(unlikely and count > share * len(corrections))
+
+    # The second finds a shift of one deviation, which takes 90% coverage down to 74%.
+    return are_beyond(0.16, 0.7) or are_beyond(0.5, 0.85)
 
 
 def _counts(keys: Indices) -> Indices:

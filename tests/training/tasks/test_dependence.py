@@ -9,6 +9,7 @@ import pytest
 import demur
 from demur.io.tables.options import ReadOptions
 from demur.text import summary
+from demur.training.data.dependence import one_sided
 from demur.training.data.partition import for_training
 from demur.training.data.splitting import TRIAL
 from demur.training.options import ColumnOptions, FitOptions
@@ -277,6 +278,14 @@ def test_held_out_rows_that_corrections_contradict_certify_nothing(tmp_path):
     others = plane(3_000, 1)
     hard = others.filter((pl.col("y") - 2 * pl.col("a") + pl.col("b")).abs() > 0.6)
     assert not found(plane(1_500), corrections=hard).stale
+
+
+@pytest.mark.parametrize(
+    ("shift", "moved"), [(0, False), (0.5, False), (1.25, True), (-1.25, True)]
+)
+def test_corrections_show_a_shift_of_little_over_one_deviation(shift, moved):
+    errors, corrections = np.random.default_rng(0).normal(size=(2, 1_000))
+    assert one_sided(corrections + shift, errors) == moved
 
 
 def cars(rows, seed):
