@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from demur.errors import quoted
-from demur.inputs.base import Input, Json, cell_numbers
+from demur.inputs.base import Input, Json
 from demur.inputs.image import BOX_NAMES, IMAGE, LIKE_A_BOX
 from demur.inputs.instances import KEY
 from demur.service.errors import HttpError
@@ -60,11 +60,14 @@ def read_upload(headers: Headers, body: bytes, model_input: Input) -> Upload:
                 keys = [text or None for text in texts]
                 continue
             for instance, text in zip(instances, texts, strict=True):
-                instance[name] = cell_numbers(text)
+                instance[name] = _numbers(text)
         elif name in PARAMETERS or resembles_a_parameter(name):
             if len(set(texts)) > 1:
                 raise HttpError(422, f"{quoted(name)} is given twice")
-            parameters[name] = _parameter(name, texts[0])
+            (text, *_) = texts
+            # An empty limit in a URL is likely a slip, so it must not mean that there is none.
+            value = _numbers(text) if text else text
+            parameters[name] = _WORDS.get(text.lower(), text) if name == "dry_run" else value
     content = b"".join(hashlib.sha256(part).digest() for part in (repr(by_name).encode(), *files))
     return Upload(instances, parameters, keys, content)
 
@@ -103,12 +106,10 @@ def _read_form(body: bytes) -> tuple[list[bytes], Fields]:
     return files, fields
 
 
-def _parameter(name: str, text: str) -> Any:
-    """As JSON would give it. What stays text is refused later, unless the parameter is text."""
-    if name == "dry_run":
-        return _WORDS.get(text.lower(), text)
+def _numbers(text: str) -> Any:
+    """One number, or a list of them. Other text is left for its reader to take or refuse."""
     try:
-        numbers = [float(part) for part in text.strip("[]").split(",")]
+        numbers = [float(part) for part in text.strip("[]()").split(",")]
     except ValueError:
-        return text
-    return numbers[0] if len(numbers) == 1 else numbers
+        return text or None
+    return numbers[0] if len(numbers) == 1 and "[" not in text else numbers

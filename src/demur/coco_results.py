@@ -21,8 +21,14 @@ HALF_CONFIDENT = 0.1
 
 def wants_results(options: ScoreOptions) -> bool:
     """With `format`, a name that ends in .json still gets a table."""
-    is_json = Path(options.out or "").suffix.lower() == ".json"
-    return is_json and options.format is None and is_coco(options.data)
+    if options.format or Path(options.out or "").suffix.lower() != ".json":
+        return False
+    if not is_coco(options.data):
+        raise DemurError(
+            f"cannot write {options.out} as .json; use csv, parquet or jsonl, or for COCO results, "
+            "give a COCO file as the data"
+        )
+    return True
 
 
 def write_results(out: Path, listing: Listing, answers: Iterable[Predictions]) -> None:

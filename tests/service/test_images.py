@@ -7,7 +7,11 @@ from PIL import Image, ImageDraw
 from urllib3 import encode_multipart_formdata
 
 import demur
+from demur.inputs.image import ImageInput
+from demur.inputs.named import NamedImageInput
+from demur.inputs.tensors import TensorInput
 from demur.local_server import local_server
+from demur.service.protocols.instances import decode_upload
 from tests.figures import JOINTS, instance, room, saved, scene
 from tests.helpers import call, review, run_demur, with_reviews
 from tests.service.raw import Wire, head
@@ -69,6 +73,16 @@ def test_a_box_goes_beside_a_file_or_in_a_form(server, pose):
     np.testing.assert_allclose(values, expected.prediction[1].ravel(), atol=1e-3)
 
 
+def test_a_models_other_inputs_go_beside_its_image():
+    image, age = (
+        ImageInput(height=8, width=8, boxed=False),
+        TensorInput(name="age", shape=(), typical=(1,)),
+    )
+    body = form(("image", ("a.png", saved(IMAGE))), ("age", "3.5"))
+    decoded = decode_upload({}, body, NamedImageInput(parts=(image, age)), 1)
+    assert not decoded.problems and decoded.values["age"] == [3.5]
+
+
 def test_an_upload_is_reviewed_once_for_each_box_and_never_in_a_dry_run(pictures, tmp_path):
     def review_id(query, body):
         reply = call(server, f"{POSE}?max_uncertainty=0&{query}", body, {"Idempotency-Key": "a"})
@@ -127,7 +141,13 @@ def test_bad_images_get_a_4xx_and_no_path_or_url_is_opened(server, pictures):
     ]:
         reply = call(server, POSE, body)
         assert (reply.status, words in reply.json()["error"]) == (status, True), reply.body
-    for query in ("box=1,2,30", "bounding_box=1,2,30,40", "dry_run=maybe", "max_epistemic=nan"):
+    for query in (
+        "box=1,2,30",
+        "bounding_box=1,2,30,40",
+        "dry_run=maybe",
+        "max_epistemic=nan",
+        "max_epistemic=",
+    ):
         assert call(server, f"{POSE}?{query}", saved(IMAGE)).status == 422
     assert call(server, f"{POSE}?dry_run=1", {"instances": [instance(saved(IMAGE))]}).status == 422
     body = {

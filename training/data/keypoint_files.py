@@ -93,7 +93,8 @@ def _read_yolo(path: Path, root: PathLike | None, part: str) -> People:
         names = tuple(map(str, next(iter(names.values())) if isinstance(names, dict) else names))
     except (yaml.YAMLError, KeyError, TypeError, ValueError) as error:
         raise DemurError(
-            f"a YOLO pose file has `{part}` and `kpt_shape` ({one_line(repr(error), 100)})"
+            f"a YOLO pose file has `{part}` and `kpt_shape` ({one_line(repr(error), 100)}); "
+            "from another tool, export COCO keypoints"
         ) from None
     if width not in (2, 3) or len(set(names)) != count:
         raise DemurError("kpt_shape must be [joints, 2 or 3], and kpt_names must name each once")

@@ -77,8 +77,7 @@ def open_for_training(
         if options.layout is None and isinstance(layout, Numbers) and layout.arranged:
             say("Read the target as plain numbers; `layout` says if it is joints or a map.")
         return ArrayTask(dataset, []) if dataset.is_table else dataset
-    if not asked.target:
-        refuse_other_labels(data)
+    refuse_other_labels(data, may_be_a_table=bool(asked.target))
     if is_keypoint_file(data := yolo_settings(data)):
         people = read_keypoint_file(data, reading.images, training=True)
         return _keypoints(people, module, asked, options, say)

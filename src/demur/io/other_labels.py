@@ -1,4 +1,4 @@
-"""Knows the labelling formats that demur does not read, so that it can say what to do."""
+"""Knows the labels and videos that demur does not read, so that it can say what to do."""
 
 import os
 import re
@@ -9,6 +9,7 @@ from demur.io.coco import is_coco
 from demur.io.files import table_files
 
 SNIFFED_BYTES, SNIFFED_FILES = 1 << 18, 3
+VIDEOS = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"
 _BY_SUFFIX = {
     ".xml": "XML, as Pascal VOC and CVAT write it",
     ".mat": "a MATLAB file, as MPII and LSP have",
@@ -31,26 +32,31 @@ _BY_CONTENT = {
 _SNIFFED = ".json", ".ndjson", ".csv", ".yaml", ".yml"
 
 
-def refuse_other_labels(data: object) -> None:
-    """Of a file, or of a folder that has one for each image."""
+def refuse_other_labels(data: object, may_be_a_table: bool = False) -> None:
+    """Of a file, or of a folder that has one for each image.
+
+    Some tools' CSV and JSON can be read as a table too, if that is what the user asks for.
+    """
     if not isinstance(data, str | os.PathLike):
         return
     files = [path := Path(data)]
+    if path.suffix.lower() in VIDEOS and not path.is_dir():
+        raise DemurError(f"{path} is a video; save its frames as images, and use those")
     if path.is_dir():
         inside = table_files(path)
         inside = sorted(path.rglob("[!.]*")) if inside == [path] else inside
         files = [file for file in inside if file.suffix.lower() in (*_BY_SUFFIX, *_SNIFFED)]
-    for file in files[:SNIFFED_FILES]:
-        if file.is_file() and (found := _format_of(file)):
+    for file in filter(Path.is_file, files[:SNIFFED_FILES]):
+        if found := _BY_SUFFIX.get(file.suffix.lower()) or (not may_be_a_table and _tool_of(file)):
             raise DemurError(
                 f"{file} is {found}, which demur does not read; export joints as COCO keypoints, "
                 "and a table as CSV"
             )
 
 
-def _format_of(path: Path) -> str | None:
-    if (suffix := path.suffix.lower()) not in _SNIFFED or not os.access(path, os.R_OK):
-        return _BY_SUFFIX.get(suffix)
+def _tool_of(path: Path) -> str | None:
+    if path.suffix.lower() not in _SNIFFED or not os.access(path, os.R_OK):
+        return None
     with path.open("rb") as file:
         start = file.read(SNIFFED_BYTES)
     for name, patterns in _BY_CONTENT.items():

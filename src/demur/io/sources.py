@@ -20,7 +20,6 @@ from demur.io.tables.source import open_table
 from demur.io.tables.table import Batch, Table, in_batches
 
 BYTES_AT_ONCE = 32 << 20
-VIDEOS = ".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm"
 
 
 class Listing(NamedTuple):
@@ -60,10 +59,10 @@ def list_images(data: Any, options: ReadOptions) -> Listing | None:
         instances = [{"image": path, "box": box} for path, box in pairs]
         return Listing(os.fspath(data), columns, instances, people)
     path = Path(data) if isinstance(data, str | os.PathLike) else None
-    if path is not None and path.suffix.lower() in VIDEOS:
-        raise DemurError(f"{path} is a video; save its frames as images, and give their folder")
-    if path is not None and path.is_file() and path.suffix.lower() != ".csv":
-        refuse_other_labels(path)
+    if path is not None and not path.is_dir():
+        refuse_other_labels(path, may_be_a_table=True)
+        if path.suffix.lower() in (".yaml", ".yml"):
+            raise DemurError(f"{path} lists labels; give the folder of images, or a COCO file")
     if path is None or not (path.is_dir() or path.suffix.lower() in SUFFIXES):
         return None
     found = sorted(path.rglob("[!.]*"), key=natural_order) if path.is_dir() else [path]

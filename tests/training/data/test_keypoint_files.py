@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,13 @@ def test_another_format_gets_a_message_to_export_coco(pose, tmp_path, name, cont
     for use in (opened, lambda data: demur.evaluate(pose, data)):
         with pytest.raises(demur.DemurError, match=f"{words}.*export joints as COCO"):
             use(tmp_path / Path(name).parts[0])
+
+
+def test_a_video_gets_a_message_to_save_its_frames(pose, tmp_path):
+    (video := tmp_path / "walk.MOV").write_bytes(b"\0\0\0\x14ftypqt  ")
+    for use in (opened, *(partial(command, pose) for command in (demur.evaluate, demur.score))):
+        with pytest.raises(demur.DemurError, match="a video; save its frames"):
+            use(video)
 
 
 def test_one_run_lists_every_fault(coco, tmp_path):
