@@ -146,7 +146,9 @@ class Tolerance(Record):
     relative: bool = False
 
     def __str__(self) -> str:
-        return f"{self.amount * 100:g}%" if self.relative else f"{self.amount:g}"
+        amount = self.amount * (100 if self.relative else 1)
+        digits = np.format_float_positional(amount, 12, fractional=False, trim="-")
+        return digits + "%" * self.relative
 
 
 class Drivers(Record):
@@ -184,6 +186,7 @@ class HeldOut(Record):
 
     rows: int
     deferred: float
+    risk_accepted: float | None = None
     targets: dict[str, dict[str, float | None]]
     joints: dict[str, float | None] | None = None
     groups: dict[str, dict[str, float | None]] | None = Field(

@@ -61,13 +61,8 @@ class Decider:
         self, prediction: Floats, truth: Floats, layout: Layout, windows: Floats | None
     ) -> Floats:
         """[rows]: the error over the tolerance, so above 1 is a miss. NaN without labels."""
-        errors = np.abs(prediction - truth)
         allowed = self.allowed_error(truth, layout, windows)
-        excess = layout.size(np.where(errors > 0, errors / allowed, errors))
-        known = ~np.isnan(excess)
-        return np.asarray(
-            (layout.mean(np.where(known, excess, 0)) / layout.mean(known)).max(axis=1)
-        )
+        return np.asarray(scaled_errors(prediction, truth, allowed, layout).max(axis=1))
 
     def decide(self, estimate: Estimate) -> tuple[Codes, Flags]:
         """A code from REASONS for each row, and which targets were too uncertain."""
@@ -84,6 +79,14 @@ class Decider:
         codes = uncertain.view(np.uint8)
         codes[estimate.novelty > self._max_novelty] = NOVEL
         return codes, over
+
+
+def scaled_errors(prediction: Floats, truth: Floats, unit: Floats, layout: Layout) -> Floats:
+    """[rows, scores]: errors in this unit, as a mean over the joints or pixels that have labels."""
+    errors = np.abs(prediction - truth)
+    scaled = layout.size(np.where(errors > 0, errors / unit, errors))
+    known = ~np.isnan(scaled)
+    return np.asarray(layout.mean(np.where(known, scaled, 0)) / layout.mean(known))
 
 
 def exceeded(spreads: Any, limits: Limits, targets: int) -> Flags:

@@ -1,5 +1,6 @@
 """Gives a model its calibration and policy. Only the manifest changes."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,18 +14,19 @@ from demur.io.files import PathLike, atomic_write, check_destination
 from demur.io.tables.cells import fold
 from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
-from demur.manifest import HeldOut, Split, Target
+from demur.manifest import HeldOut, Manifest, Split, Target
 from demur.model import Graph, Model, open_graph
 from demur.options import Device
-from demur.outputs.answers import Answerer
-from demur.outputs.postprocess import Outputs
+from demur.outputs.postprocess import Outputs, Postprocessor
+from demur.policy import Decider
 from demur.text.progress import notice
 from demur.training.calibration.conformal import fit_calibration, fit_drift_rate
 from demur.training.calibration.few_groups import few_groups
 from demur.training.calibration.leakage import check_leakage, leakage_refusal
-from demur.training.calibration.thresholds import fit_policy
+from demur.training.calibration.thresholds import Outcome, PolicyFitter
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
+from demur.training.data.loader import Say
 from demur.training.data.partition import for_calibration, split_lines
 from demur.training.evaluation import metrics
 from demur.training.evaluation.per_row import HeldOutRows, cross_fit
@@ -44,29 +46,15 @@ def calibrate(options: CalibrateOptions) -> Model:
     stays as the model has it. The new model is returned, and saved to `out` if that is given.
     """
     model, data, out, quiet = options.model, options.data, options.out, options.quiet
-    asked, reading, split_by = options, options.only(ReadOptions), options.split_by
+    reading, say = options.only(ReadOptions), functools.partial(notice, quiet=quiet)
     if out is not None:
         check_destination(out, data)
     graph = model.graph if isinstance(model, Model) else open_graph(model, options.device)
-    manifest, trained = graph.manifest, graph.manifest.training
-    policy = asked.or_those_of(manifest)
-    table = open_for_model(data, manifest, reading, lambda text: notice(text, quiet))
-    fingerprint = Fingerprint(table.row_hashes)
-    partition, split = fingerprint.partition(trained.split), trained.split
-    if partition is None:
-        fingerprint.refuse_fitted_rows(trained, table.label)
-        latest = manifest.calibration.split if manifest.calibration else None
-        chosen = SplitOptions(split_by=(latest or split).by if split_by is None else split_by)
-        dependence = table.dependence(chosen, trained.seed, training=False)
-        level = policy.level or DEFAULT_LEVEL
-        partition = for_calibration(dependence, len(table), level, trained.seed)
-        for line in split_lines(dependence, partition, table.fit_only):
-            notice(line, quiet)
-        split = fingerprint.record(partition, dependence, chosen.split_by)
-    elif split_by is not None and fold(split_by) != fold(split.by or ""):
-        raise DemurError("the training data was split already; to change --split-by, train again")
-    else:
-        notice("This is the training data, so only its held-out rows are used.", quiet)
+    manifest = graph.manifest
+    policy = options.or_those_of(manifest)
+    table = open_for_model(data, manifest, reading, say)
+    level = policy.level or DEFAULT_LEVEL
+    partition, split = split_to_calibrate(manifest, table, level, options.split_by, say)
     marked = {
         "history": (*manifest.history, provenance("calibrate", options, table, graph.version)),
         "input": manifest.input.with_markers(reading.markers),
@@ -82,6 +70,59 @@ def calibrate(options: CalibrateOptions) -> Model:
     )
 
 
+def split_to_calibrate(
+    manifest: Manifest, table: Task, level: float, split_by: str | None, say: Say
+) -> tuple[splitting.Partition, Split]:
+    """New rows are all held out. The training data keeps the split that it has."""
+    trained, fingerprint = manifest.training, Fingerprint(table.row_hashes)
+    if (partition := fingerprint.partition(trained.split)) is not None:
+        if split_by is not None and fold(split_by) != fold(trained.split.by or ""):
+            raise DemurError(
+                "the training data was split already; to change --split-by, train again"
+            )
+        say("This is the training data, so only its held-out rows are used.")
+        return partition, trained.split
+    fingerprint.refuse_fitted_rows(trained, table.label)
+    latest = (manifest.calibration and manifest.calibration.split) or trained.split
+    chosen = SplitOptions(split_by=latest.by if split_by is None else split_by)
+    dependence = table.dependence(chosen, trained.seed, training=False)
+    partition = for_calibration(dependence, len(table), level, trained.seed)
+    for line in split_lines(dependence, partition, table.fit_only):
+        say(line)
+    return partition, fingerprint.record(partition, dependence, chosen.split_by)
+
+
+class Recalibration:
+    """A model's calibration on held-out rows, to which any number of policies can be fitted."""
+
+    def __init__(
+        self, manifest: Manifest, held: HeldOutRows, split: Split, level: float, new_rows: bool
+    ) -> None:
+        """`new_rows` affirms that the rows did not train a wrapped model."""
+        targets = list(map(_within_labels, manifest.targets, np.moveaxis(held.truth, -1, 0)))
+        rows, earlier = (held.outputs, held.truth, held.roles), manifest.calibration
+        rate = earlier.drift_rate if earlier else fit_drift_rate(targets, held.outputs, held.truth)
+        scale = earlier.new_group_scale if earlier else None
+        calibrated = fit_calibration(targets, *rows, level, drift_rate=rate, new_group_scale=scale)
+        self._fitter = PolicyFitter(targets, *rows, calibrated, split)
+        if (leakage := manifest.leakage) is not None:
+            same_rows = bool(earlier and earlier.split and earlier.split.digest == split.digest)
+            affirmed = new_rows or (leakage.new_rows and same_rows)
+            errors = self._fitter.estimate.prediction - held.truth
+            leakage = check_leakage(leakage.own_error, errors, affirmed)
+        self.calibration = calibrated.final.model_copy(update={"split": split})
+        changes = {"targets": targets, "calibration": self.calibration, "leakage": leakage}
+        self.manifest = manifest.model_copy(update=changes)
+        """It still has the earlier policy."""
+
+    def fit_policy(self, options: PolicyOptions) -> Outcome:
+        outcome, leakage = self._fitter.fit(options), self.manifest.leakage
+        if leakage and leakage.suspected and not leakage.new_rows and outcome.policy.tolerance:
+            policy = outcome.policy.model_copy(update={"status": "uncertified"})
+            return Outcome(policy, leakage_refusal(leakage))
+        return outcome
+
+
 @np.errstate(all="ignore")
 def calibrate_and_save(
     graph: Graph,
@@ -95,38 +136,24 @@ def calibrate_and_save(
     device: Device = "auto",
 ) -> Model:
     """A new fit gives `on_fit_saved`. Without a certificate it is kept under another name."""
-    manifest = graph.manifest.model_copy(update=changes)
+    manifest, level = graph.manifest.model_copy(update=changes), options.level or DEFAULT_LEVEL
     held, _ = held_out_rows(graph, table, partition, split)
-    targets = list(map(_within_labels, manifest.targets, np.moveaxis(held.truth, -1, 0)))
-    rows, level = (held.outputs, held.truth, held.roles), options.level or DEFAULT_LEVEL
-    earlier = manifest.calibration
-    rate = earlier.drift_rate if earlier else fit_drift_rate(targets, held.outputs, held.truth)
-    scale = earlier.new_group_scale if earlier else None
-    calibrated = fit_calibration(targets, *rows, level, drift_rate=rate, new_group_scale=scale)
-    policy, refusal = fit_policy(targets, *rows, calibrated, options, split)
-    answerer = Answerer(targets, calibrated.final, policy)
-    if (leakage := manifest.leakage) is not None:
-        same_rows = bool(earlier and earlier.split and earlier.split.digest == split.digest)
-        predictions = answerer.postprocessor.estimate(held.outputs).prediction
-        affirmed = options.new_rows or (leakage.new_rows and same_rows)
-        leakage = check_leakage(leakage.own_error, predictions - held.truth, affirmed)
-        if leakage.suspected and not affirmed and policy.tolerance:
-            policy = policy.model_copy(update={"status": "uncertified"})
-            refusal = leakage_refusal(leakage)
+    fitted = Recalibration(manifest, held, split, level, options.new_rows)
+    policy, refusal, hint = fitted.fit_policy(options)
+    postprocessor = Postprocessor(fitted.manifest.targets, fitted.calibration)
 
     def score(rows: Indices) -> Floats:
-        estimate = answerer.postprocessor.estimate(outputs_and_truth(graph, table, rows)[0])
-        return answerer.decider.ranking(estimate)
+        estimate = postprocessor.estimate(outputs_and_truth(graph, table, rows)[0])
+        return Decider(policy).ranking(estimate)
 
     policy = policy.model_copy(update={"drivers": table.drivers(score)})
-    calibration = calibrated.final.model_copy(update={"split": split})
-    changes = {"targets": targets, "calibration": calibration, "policy": policy, "leakage": leakage}
-    manifest = manifest.model_copy(update=changes)
+    manifest = fitted.manifest.model_copy(update={"policy": policy})
     compared = cross_fit(manifest, held)
     figures = metrics.overall(compared)
     summary = HeldOut(
         rows=figures["rows"],
         deferred=figures["deferred"],
+        risk_accepted=figures.get("risk_accepted"),
         targets={
             name: metrics.target_scores(lines, level)
             for name, lines in metrics.by_target(compared).items()
@@ -138,6 +165,7 @@ def calibrate_and_save(
     content = with_manifest(onnx.load_from_string(graph.runner.content), manifest)
 
     if refusal is not None:
+        refusal += hint
         if out is not None and on_fit_saved is not None:
             with atomic_write(f"{out}.uncertified") as file:
                 file.write(content)
@@ -172,12 +200,22 @@ def outputs_and_truth(graph: Graph, table: Task, rows: Indices) -> tuple[Outputs
 
 
 def held_out_rows(
-    graph: Graph, table: Task, partition: splitting.Partition, split: Split
+    graph: Graph,
+    table: Task,
+    partition: splitting.Partition,
+    split: Split,
+    answered: tuple[Outputs, Floats] | None = None,
 ) -> tuple[HeldOutRows, np.ndarray]:
-    """The outputs for the held-out rows, from networks that did not fit them, and those rows."""
+    """The outputs for the held-out rows, from networks that did not fit them, and those rows.
+
+    `answered` is `outputs_and_truth` of the whole table, from a caller that has it already.
+    """
     roles, folds, table.hidden, _ = partition
     rows = np.flatnonzero(partition.held_out)
-    outputs, truth = outputs_and_truth(graph, table, rows)
+    if answered is None:
+        outputs, truth = outputs_and_truth(graph, table, rows)
+    else:
+        outputs, truth = answered[0].take(rows), answered[1][rows]
     if split.outputs is not None:
         outputs = Fingerprint(table.row_hashes, table.fit_only).unpack_outputs(
             split.outputs, partition

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from demur.arrays import Flags, Floats
 from demur.training.calibration.conformal import TIE_MARGIN
@@ -34,40 +34,48 @@ def risk_bound(missed: int, accepted: int) -> float:
     return float(stats.beta.ppf(1 - SIGNIFICANCE, missed + 1, accepted - missed))
 
 
-def certify(
-    tune_scores: Floats, tune_chances: Floats, scores: Floats, missed: Flags, risk: float
-) -> Attempt:
-    """Tests thresholds from strict to loose, and stops at the first failure.
+class Candidates:
+    """Thresholds from strict to loose, and the trials that each one accepts and misses.
 
     The sequence is fixed by the tune rows' scores and by the model's own chances of missing
     on them, before any trial is looked at. A row that is deferred anyway scores infinity.
     """
-    usable = np.isfinite(tune_scores)
-    if not usable.any():
-        return Attempt(False, 0.0, 0, 0)
-    shares = np.linspace(0, 1, CANDIDATES + 1)[1:]
-    # The margin keeps a threshold off a tied score, and the last one admits nearly every row.
-    thresholds = np.quantile(tune_scores[usable], shares) * TIE_MARGIN
-    thresholds = np.append(thresholds, 2 * thresholds[-1])
 
-    inside = tune_scores <= thresholds[:, None]
-    expected = inside.mean(axis=1) * len(scores)
-    chances = inside @ np.where(usable, tune_chances, 0) / inside.sum(axis=1)
-    # Start where a pass is most likely: the misses to spare, in standard deviations. The model
-    # may be too hopeful, so even a chance of zero is given some spread.
-    allowed = expected * risk + stats.norm.ppf(SIGNIFICANCE) * np.sqrt(expected * risk * (1 - risk))
-    margin = (allowed - expected * chances) / np.sqrt(expected * (chances + risk / 4) + 1e-9)
-    # Counting the trials under a threshold uses no label, so hopeless ones can be passed over.
-    enough = np.searchsorted(np.sort(scores), thresholds, side="right") >= rows_for_risk(risk)
-    start = int(np.argmax(np.where(enough, margin, -np.inf))) if enough.any() else CANDIDATES
+    def __init__(
+        self, tune_scores: Floats, tune_chances: Floats, scores: Floats, missed: Flags
+    ) -> None:
+        usable, self._thresholds = np.isfinite(tune_scores), np.zeros(0)
+        if not usable.any():
+            return
+        shares = np.linspace(0, 1, CANDIDATES + 1)[1:]
+        # The margin keeps a threshold off a tied score, and the last one admits nearly every row.
+        thresholds = np.quantile(tune_scores[usable], shares) * TIE_MARGIN
+        self._thresholds = thresholds = np.append(thresholds, 2 * thresholds[-1])
 
-    attempt = None
-    for threshold in thresholds[start:]:
-        accepted = scores <= threshold
-        count, misses = int(accepted.sum()), int((missed & accepted).sum())
-        passed = count > 0 and stats.binom.cdf(misses, count, risk) <= SIGNIFICANCE
-        if attempt is None or passed:
-            attempt = Attempt(bool(passed), float(threshold), count, misses)
-        if not passed:
-            break
-    return attempt or Attempt(False, 0.0, 0, 0)
+        order = np.argsort(tune_scores)
+        inside = tune_scores[order].searchsorted(thresholds, side="right")
+        self._expected = inside / len(tune_scores) * len(scores)
+        self._chances = tune_chances[order].cumsum()[inside - 1] / inside
+        self._accepted = np.sort(scores).searchsorted(thresholds, side="right")
+        self._missed = np.sort(scores[missed]).searchsorted(thresholds, side="right")
+
+    def certify(self, risk: float) -> Attempt:
+        """Tests the thresholds in order, and stops at the first failure."""
+        if not len(self._thresholds):
+            return Attempt(False, 0.0, 0, 0)
+        expected, chances, accepted = self._expected, self._chances, self._accepted
+        # Start where a pass is most likely: the misses to spare, in standard deviations. The model
+        # may be too hopeful, so even a chance of zero is given some spread.
+        deviation = np.sqrt(expected * risk * (1 - risk))
+        allowed = expected * risk + special.ndtri(SIGNIFICANCE) * deviation
+        margin = (allowed - expected * chances) / np.sqrt(expected * (chances + risk / 4) + 1e-9)
+        # Counting the trials under a threshold uses no label, so hopeless ones can be passed over.
+        enough = accepted >= rows_for_risk(risk)
+        start = int(np.argmax(np.where(enough, margin, -np.inf))) if enough.any() else CANDIDATES
+
+        p_values = special.bdtr(self._missed[start:], accepted[start:], risk)
+        passes = int(np.cumprod(p_values <= SIGNIFICANCE).sum())
+        at = start + max(passes - 1, 0)
+        return Attempt(
+            passes > 0, float(self._thresholds[at]), int(accepted[at]), int(self._missed[at])
+        )

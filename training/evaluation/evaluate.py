@@ -1,5 +1,7 @@
 """Measures a model file on labelled rows that it was not fitted to."""
 
+import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,23 +9,25 @@ import polars as pl
 
 from demur.arrays import Flags, Floats, Indices
 from demur.errors import DemurError, quoted
-from demur.io.files import check_destination
-from demur.io.tables.cells import date_text
+from demur.io.files import check_destination, natural_order
+from demur.io.tables.cells import date_text, fold, number_readings
 from demur.io.tables.options import ReadOptions
 from demur.keywords import takes
 from demur.model import Model, load
 from demur.text.progress import notice
+from demur.text.summary import ranks_by_share
 from demur.training.calibration.calibrate import held_out_rows, outputs_and_truth
 from demur.training.data import splitting
 from demur.training.data.fingerprints import Fingerprint
 from demur.training.evaluation import metrics
+from demur.training.evaluation.chooser import chooser
 from demur.training.evaluation.per_row import Standard, compare, cross_fit
 from demur.training.options import EvaluateOptions
 from demur.training.tasks import layout_metrics
 from demur.training.tasks.base import Task
 from demur.training.tasks.detect import open_for_model
 
-MOST_GROUPS = 200
+MOST_GROUPS, MISSING = 200, "(missing)"
 
 
 @takes(EvaluateOptions)
@@ -40,18 +44,25 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
         check_destination(report, data, model, ood)
     loaded = model if isinstance(model, Model) else load(model, options.device)
     table = open_for_model(data, loaded.manifest, reading, lambda text: notice(text, quiet))
-    table.groups = table.grouped_by(by, "--by") if by else None
-    compared, basis = _compare_table(loaded, table, quiet)
+    groups, answered = table.grouped_by(by, "--by") if by else None, None
+    if (held_out := compare_held_out(loaded, table)) is not None:
+        compared, basis = held_out
+    else:
+        _check_rows_are_new(loaded, table, quiet)
+        answered = outputs_and_truth(loaded.graph, table, np.arange(len(table)))
+        compared = compare(loaded.manifest, loaded.calibration, loaded.policy, *answered)
+        basis = "new"
     level = loaded.calibration.level
-    figures = {"model": loaded.name, "version": loaded.version, "level": level, "basis": basis}
-    figures["targets"] = loaded.targets
+    figures: dict[str, Any] = {"model": loaded.name, "version": loaded.version, "level": level}
+    figures |= {"basis": basis, "targets": loaded.targets}
+    figures["relative_targets"] = _relative_targets(loaded, compared)
     figures |= _figures(compared, level)
     curves = {name: metrics.cut_off(lines) for name, lines in metrics.by_target(compared).items()}
     figures["cut_off"] = unless_single(curves)
     figures |= layout_metrics.figures(loaded.manifest.layout, compared)
-    if table.groups is not None:
-        groups = named_groups(table.groups, compared["row"].to_numpy())
-        figures["by"] = {n: _figures(compared.filter(lines), level) for n, lines in groups.items()}
+    if groups is not None:
+        named = named_groups(groups, compared["row"].to_numpy())
+        figures["by"] = {n: _figures(compared.filter(lines), level) for n, lines in named.items()}
     spreads = None
     if ood is not None:
         unusual = _unusual_rows(loaded, ood, reading)
@@ -61,19 +72,23 @@ def evaluate(options: EvaluateOptions) -> dict[str, Any]:
     if report is not None:
         from demur.training.evaluation.report import write_report
 
-        write_report(report, loaded, table, compared, figures, spreads)
+        policies = chooser(options, loaded, table, answered, figures["deferred"])
+        write_report(report, loaded, table, compared, figures, spreads, policies)
     return figures
 
 
-def _compare_table(model: Model, table: Task, quiet: bool) -> tuple[pl.DataFrame, str]:
-    if (held_out := compare_held_out(model, table)) is not None:
-        return held_out
+def _relative_targets(model: Model, compared: pl.DataFrame) -> list[str]:
+    """Those whose errors the policy weighs as a share: of the value, or of a person's box."""
+    in_box = model.policy.kind == "budget" and "box" in compared.columns
+    return [n for at, n in enumerate(model.targets) if in_box or ranks_by_share(model.manifest, at)]
+
+
+def _check_rows_are_new(model: Model, table: Task, quiet: bool) -> None:
     fingerprint, training = Fingerprint(table.row_hashes), model.manifest.training
     fingerprint.refuse_fitted_rows(training, table.label, copies=True)
     if share := fingerprint.fitted_share(training, training.repeat_share):
         copies = f"About {share:.0%} of these rows are copies of fitted ones"
         notice(f"{copies}, so cases that are new will do worse than this.", quiet)
-    return compare_new(model, table, np.arange(len(table))), "new"
 
 
 def compare_held_out(
@@ -132,10 +147,22 @@ def named_groups(groups: splitting.Groups, rows: Indices) -> dict[str, Flags]:
 
     def name(key: Any) -> str:
         if key is None:
-            return "(missing)"
+            return MISSING
         return date_text(key) if groups.levels is None else groups.levels[int(key)]
 
-    return {name(key): keys.eq_missing(key).to_numpy() for key in keys.unique().sort()}
+    named = {name(key): keys.eq_missing(key).to_numpy() for key in keys.unique().sort()}
+    return {name: named[name] for name in _in_order(list(named))}
+
+
+def _in_order(names: list[str]) -> list[str]:
+    """Numbers by their value, then text with "site 2" before "site 10", then the missing."""
+    readings = {name: number_readings(fold(name)) for name in names}
+    mark = max(".,", key=lambda mark: sum(mark in found for found in readings.values()))
+
+    def place(name: str) -> tuple[Any, ...]:
+        return name == MISSING, readings[name].get(mark, math.inf), natural_order(Path(fold(name)))
+
+    return sorted(names, key=place)
 
 
 def _unusual_rows(model: Model, data: Any, options: ReadOptions) -> pl.DataFrame:

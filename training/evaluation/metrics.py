@@ -1,6 +1,7 @@
 """Summarises compared rows as figures."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -70,8 +71,7 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
         "mae_of_constant": mean(np.abs(off_constant(lines, "median"))),
     }
     if "mean" in lines.columns:
-        sizes = np.maximum(np.abs(truth), np.abs(lines["prediction"].to_numpy()))
-        relative = errors / np.where(sizes > 0, sizes, 1)
+        relative = relative_errors(lines["prediction"].to_numpy(), truth)
         figures |= {
             "rmse_of_mean": rms(lines["mean"].to_numpy() - truth),
             "relative_error_accepted": mean(relative[accepted]),
@@ -82,6 +82,12 @@ def target_scores(lines: pl.DataFrame, level: float) -> dict[str, float | None]:
         spread = lines[name].to_numpy() / box(lines) if name in lines.columns else errors[:0]
         figures[f"spearman_{name}"] = spearman(spread, errors / box(lines))
     return figures
+
+
+def relative_errors(prediction: Floats, truth: Floats) -> Floats:
+    """As a share of the larger of the two, so that a true value of 0 leaves the mean finite."""
+    sizes = np.maximum(np.abs(truth), np.abs(prediction))
+    return np.asarray(np.abs(prediction - truth) / np.where(sizes > 0, sizes, 1))
 
 
 def box(lines: pl.DataFrame) -> Floats | float:
@@ -131,19 +137,27 @@ def observed(levels: pl.Series) -> Floats:
     return np.searchsorted(np.sort(levels.to_numpy()), LEVELS, side="right") / len(levels)
 
 
-def cut_off(lines: pl.DataFrame) -> list[dict[str, float | None]]:
+def as_deferred(lines: pl.DataFrame) -> Iterator[tuple[float, pl.DataFrame]]:
     """What is left when each share is deferred in the policy's order: novel, then uncertain."""
-    ordered = lines.sort(pl.col("code") >= NOVEL, "score", "row")
-    errors = (ordered["prediction"] - ordered["truth"]).abs().to_numpy()
-    curve = []
+    # New groups have a threshold of their own, so the scores alone are not that order.
+    ordered = lines.sort(pl.col("code").clip(upper_bound=NOVEL), "score", "row")
     for share in CUT_OFF_SHARES:
-        kept = math.ceil((1 - share) * len(errors) - 1e-9)
-        if kept:
-            point = {"deferred": share, "rmse": rms(errors[:kept]), "mae": mean(errors[:kept])}
-            point["error_95"] = float(np.quantile(errors[:kept], 0.95))
-            if "missed" in lines.columns:
-                point["risk"] = mean(ordered["missed"].to_numpy()[:kept])
-            curve.append(point)
+        if kept := math.ceil((1 - share) * len(ordered) - 1e-9):
+            yield share, ordered.head(kept)
+
+
+def cut_off(lines: pl.DataFrame) -> list[dict[str, float | None]]:
+    curve = []
+    for share, kept in as_deferred(lines):
+        prediction, truth = kept["prediction"].to_numpy(), kept["truth"].to_numpy()
+        errors = np.abs(prediction - truth)
+        point = {"deferred": share, "rmse": rms(errors), "mae": mean(errors)}
+        point["error_95"] = float(np.quantile(errors, 0.95))
+        if "mean" in lines.columns:
+            point["relative_error"] = mean(relative_errors(prediction, truth))
+        if "missed" in lines.columns:
+            point["risk"] = mean(kept["missed"].to_numpy())
+        curve.append(point)
     return curve
 
 

@@ -1,5 +1,6 @@
 """Compares answers with the truth, row by row. Every reported figure starts here."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,12 +8,12 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from demur.arrays import Codes, Floats
+from demur.arrays import Codes, Floats, Indices
 from demur.manifest import Calibration, Manifest, Policy
 from demur.outputs.answers import Answerer
 from demur.outputs.distribution import Curve, Distribution, expit
 from demur.outputs.postprocess import Outputs
-from demur.policy import Decider
+from demur.policy import Decider, scaled_errors
 from demur.training.calibration.conformal import (
     ellipse_radii,
     fit_calibration,
@@ -21,7 +22,7 @@ from demur.training.calibration.conformal import (
     total_covariance,
 )
 from demur.training.calibration.curve import curve_levels, student_curve
-from demur.training.calibration.thresholds import fit_policy
+from demur.training.calibration.thresholds import PolicyFitter
 from demur.training.data import splitting
 from demur.training.options import PolicyOptions
 
@@ -107,11 +108,18 @@ def compare(
         "raw_level": raw_level,
         "level": np.abs(2 * distribution.curve.levels(scores) - 1),
     }
-    by_row = {
+    # Of the whole instance, as an absolute and a relative tolerance measure them.
+    for name, unit in (
+        ("case_error", ones),
+        ("case_share", outputs.layout.magnitude(truth, windows)),
+    ):
+        errors = scaled_errors(estimate.prediction, truth, unit, outputs.layout)
+        by_target[name] = np.broadcast_to(outputs.layout.per_site(errors), truth.shape)
+    by_row: dict[str, np.ndarray] = {
         "row": np.arange(len(truth)),
         "code": codes,
         "novelty": estimate.novelty,
-        "score": decider.scores(estimate).max(axis=1),
+        "score": decider.ranking(estimate),
     }
     if windows is not None:
         # Pixels of images of mixed size do not compare, so figures also need the box.
@@ -153,21 +161,27 @@ def cross_fit(
     manifest: Manifest, held_out: HeldOutRows, standard: Standard | None = None
 ) -> pl.DataFrame:
     """Compares each certify row under a calibration and a policy that were fitted without it."""
-    options = PolicyOptions().or_those_of(manifest)
+    options, parts = PolicyOptions().or_those_of(manifest), []
+    for inside, fitter in folds(manifest, held_out):
+        fitted = fitter.calibration, fitter.fit(options).policy
+        outputs, truth = held_out.outputs.take(inside), held_out.truth[inside]
+        compared = compare(manifest, *fitted, outputs, truth, standard)
+        parts.append(compared.with_columns(row=pl.Series(inside[compared["row"].to_numpy()])))
+    return pl.concat(parts)
+
+
+def folds(manifest: Manifest, held_out: HeldOutRows) -> Iterator[tuple[Indices, PolicyFitter]]:
+    """Each fold of the certify rows, and what fits a policy to all the other held-out rows."""
     certify = np.flatnonzero(held_out.roles >= splitting.CERTIFY)
-    fold = held_out.folds[certify]
-    parts, whole = [], manifest.calibration
-    kept = (whole.drift_rate, whole.new_group_scale) if whole else (0, None)
+    fold, whole = held_out.folds[certify], manifest.calibration
+    assert whole is not None
+    kept = whole.drift_rate, whole.new_group_scale
     for part in np.unique(fold):
         inside = certify[fold == part]
         others = np.setdiff1d(np.arange(len(held_out.roles)), inside)
         rest = held_out.outputs.take(others), held_out.truth[others], held_out.roles[others]
-        calibrated = fit_calibration(manifest.targets, *rest, options.level or 0, False, *kept)
-        policy, _ = fit_policy(manifest.targets, *rest, calibrated, options)
-        outputs, truth = held_out.outputs.take(inside), held_out.truth[inside]
-        compared = compare(manifest, calibrated.final, policy, outputs, truth, standard)
-        parts.append(compared.with_columns(row=pl.Series(inside[compared["row"].to_numpy()])))
-    return pl.concat(parts)
+        calibrated = fit_calibration(manifest.targets, *rest, whole.level, False, *kept)
+        yield inside, PolicyFitter(manifest.targets, *rest, calibrated)
 
 
 def _ladder_nll(distribution: Distribution, truth: Floats, jacobian: Floats) -> Floats:

@@ -2,19 +2,28 @@
 
 import base64
 import io
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
 
 from demur.arrays import Floats
+from demur.text.numbers import number
 from demur.training.evaluation import metrics
 
-BLUE, ORANGE, GREY = "#2b6cb0", "#dd7a1f", "#8793a1"
+BLUE, ORANGE, GREY, RED = "#2b6cb0", "#dd7a1f", "#8793a1", "#b3261e"
 MOST_POINTS = 3_000
+
+
+class Terms(NamedTuple):
+    """How the policy measures an error."""
+
+    relative: bool
+    words: str
+    tolerance: float | None
 
 
 def chart(x_label: str, y_label: str, shares: str = "") -> Axes:
@@ -46,25 +55,56 @@ def calibration(lines: pl.DataFrame) -> str:
     return chart_uri(axes)
 
 
-def cut_off(curve: list[dict[str, Any]], deferred: float) -> str:
-    shares = [point["deferred"] for point in curve]
-    axes = chart("Share sent to a person", "Error of accepted answers", "x")
-    largest = [point["error_95"] for point in curve]
-    axes.plot(shares, largest, color=ORANGE, label="19 in 20 are within")
-    axes.plot(shares, [point["mae"] for point in curve], color=BLUE, label="average")
+def misses(cases: pl.DataFrame, deferred: float, risk: float) -> str:
+    curve = {share: kept["missed"].mean() for share, kept in metrics.as_deferred(cases)}
+    axes = chart("Share sent to a person", "Accepted answers that miss", "xy")
+    axes.plot(list(curve), np.array(list(curve.values())), color=BLUE, label="on these rows")
+    axes.axhline(risk, linestyle="--", color=RED, label="the risk allowed")
+    return _with_policy(axes, deferred)
+
+
+def cut_off(cases: pl.DataFrame, deferred: float, terms: Terms) -> str:
+    """`cases` has a line for each row, and its `off` is the error in these terms."""
+    curve = {s: np.quantile(kept["off"], [0.95, 0.5]) for s, kept in metrics.as_deferred(cases)}
+    label = f"Error of accepted answers,\n{terms.words}"
+    axes = chart("Share sent to a person", label, "xy" if terms.relative else "x")
+    largest, median = np.array(list(curve.values())).T
+    axes.plot(list(curve), largest, color=ORANGE, label="19 in 20 are within")
+    axes.plot(list(curve), median, color=BLUE, label="half are within")
+    if terms.tolerance is not None:
+        axes.axhline(terms.tolerance, linestyle="--", color=RED, label="the tolerance")
+    return _with_policy(axes, deferred)
+
+
+def _with_policy(axes: Axes, deferred: float) -> str:
     axes.axvline(deferred, linestyle=":", color=GREY, label="this model's policy")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
     return chart_uri(axes)
 
 
-def predicted_against_true(lines: pl.DataFrame) -> str:
-    shown = lines.sample(min(len(lines), MOST_POINTS), seed=0)
-    axes = chart("True value", "Prediction")
-    for label, colour, deferred in (("accepted", BLUE, False), ("deferred", ORANGE, True)):
-        part = shown.filter((pl.col("code") > 0) == deferred)
-        axes.scatter(part["truth"], part["prediction"], 9, colour, alpha=0.55, lw=0, label=label)
-    ends = np.quantile(shown["truth"].to_numpy(), [0, 1])
-    axes.plot(ends, ends, ":", color=GREY)
+def predicted_against_true(lines: pl.DataFrame, worst: pl.DataFrame, terms: Terms) -> str:
+    """A sample of the lines, which never leaves out the `worst`."""
+    sample = lines.sample(min(len(lines), MOST_POINTS), seed=0)
+    shown = pl.concat([part["truth", "prediction", "code"] for part in (sample, worst)])
+    axes, values = chart("True value", "Prediction"), shown["truth", "prediction"].to_numpy()
+    # The accepted come last, on top, since they are the ones that no person will see.
+    for label, colour, deferred in (("deferred", ORANGE, True), ("accepted", BLUE, False)):
+        x, y = values[(shown["code"].to_numpy() > 0) == deferred].T
+        axes.scatter(x, y, 9, colour, alpha=0.4 if deferred else 0.7, lw=0, label=label)
+    line = np.linspace(values[:, 0].min(), values[:, 0].max())
+    axes.plot(line, line, ":", color=GREY)
+    if terms.tolerance is not None:
+        allowed = terms.tolerance * (np.abs(line) if terms.relative else 1)
+        axes.autoscale(False)
+        for side, label in (1, "the tolerance"), (-1, ""):
+            axes.plot(line, line + side * allowed, "--", color=RED, lw=1, label=label)
+    if terms.relative and values.min() > 0:
+        ends = values.min() / 1.1, values.max() * 1.1
+        axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+        for axis in axes.xaxis, axes.yaxis:
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5) if ends[1] < 100 * ends[0] else (1,)))
+            axis.set_major_formatter(lambda value, _: number(value))
+            axis.set_minor_formatter(NullFormatter())
     return chart_uri(axes)
 
 

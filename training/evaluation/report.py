@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from demur.arrays import Floats
@@ -22,8 +23,10 @@ def write_report(
     compared: pl.DataFrame,
     figures: dict[str, Any],
     spreads: dict[str, tuple[Floats, Floats]] | None,
+    chooser: dict[str, Any],
 ) -> None:
-    by_target = metrics.by_target(compared).items()
+    by_target = {name: lines for name, lines in metrics.by_target(compared).items() if len(lines)}
+    risk, rows = model.policy.risk, _cases(pl.concat(by_target.values()))
     entropies = {name: pair for name, pair in (spreads or {}).items() if name != "novelty"}
     pages.write_page(
         path,
@@ -40,7 +43,10 @@ def write_report(
         ),
         overall=text.overall_lines(figures),
         few_rows=figures["rows"] < FEW_ROWS,
-        targets=[_target(name, lines, table, figures) for name, lines in by_target if len(lines)],
+        chooser=chooser,
+        misses_plot=risk and plots.misses(rows, figures["deferred"], risk),
+        has_sites=bool(model.manifest.layout.shape),
+        targets=[_target(name, lines, model, table, figures) for name, lines in by_target.items()],
         sites=layout_plots.report_section(model.manifest.layout, model, table, compared, figures),
         score_table=text.score_table(figures),
         ood_table=text.ood_table(figures) if spreads else None,
@@ -48,23 +54,50 @@ def write_report(
     )
 
 
-def _target(name: str, lines: pl.DataFrame, table: Task, figures: dict[str, Any]) -> dict[str, Any]:
-    scores = text.of_target(figures, name)
-    errors = lines.with_columns(error=(pl.col("prediction") - pl.col("truth")).abs())
-    worst = errors.filter(pl.col("code") == 0).sort("error", descending=True)
-    worst = worst.unique("row", keep="first", maintain_order=True).head(WORST_CASES)
-    shares = [abs(point["deferred"] - figures["deferred"]) for point in scores["cut_off"]]
+def _target(
+    name: str, lines: pl.DataFrame, model: Model, table: Task, figures: dict[str, Any]
+) -> dict[str, Any]:
+    scores, at, layout = (
+        text.of_target(figures, name),
+        model.targets.index(name),
+        model.manifest.layout,
+    )
+    relative, tolerance = name in figures["relative_targets"], model.policy.tolerance
+    whole = "the person's box" if "box" in lines.columns else "the true value"
+    words = f"as a share of {whole}" if relative else "in the target's units"
+    terms = plots.Terms(relative, words, tolerance[at].amount if tolerance else None)
+    cases = _cases(lines).with_columns(off=_share() if relative else "case_error")
+    worst = cases.filter(code=0).sort("off", "row", descending=[True, False]).head(WORST_CASES)
+    if layout.shape:
+        # A tolerance holds for the mean over the sites, and not for each point.
+        points = lines.clear(), plots.Terms(relative and "box" not in lines.columns, words, None)
+    else:
+        points = worst, terms
+    # A joint's axes have one error together, which the first of them shows.
+    has_cases = at < layout.size(np.zeros(len(model.targets))).size
     return {
         "name": name,
         "scores": scores,
         "warning": summary.caution(scores),
-        "nearest": shares.index(min(shares)),
-        "cut_off_plot": plots.cut_off(scores["cut_off"], figures["deferred"]),
+        "relative_averages": text.is_relative(figures, name),
+        "terms": terms,
+        "cut_off_plot": has_cases and plots.cut_off(cases, figures["deferred"], terms),
         "calibration_plot": plots.calibration(lines),
-        "scatter_plot": plots.predicted_against_true(lines),
+        "scatter_plot": plots.predicted_against_true(lines, *points),
         "worst": [
             case | {"number": table.numbers[case["row"]], "inputs": table.case(case["row"])}
             for case in worst.to_dicts()
         ],
         "group_table": text.group_table(figures, name) if "by" in figures else None,
     }
+
+
+def _cases(lines: pl.DataFrame) -> pl.DataFrame:
+    return lines.unique("row", keep="first", maintain_order=True)
+
+
+def _share() -> pl.Expr:
+    """No error is a share of 0, so such a true value counts as the smallest of the others."""
+    share, sizes = pl.col("case_share"), pl.col("truth").abs()
+    smallest = sizes.filter(sizes > 0).min().fill_null(1)
+    return pl.when(share.is_finite()).then(share).otherwise(pl.col("case_error") / smallest)

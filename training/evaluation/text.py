@@ -8,8 +8,9 @@ from demur.text.summary import aligned, caution, joints_line, percent
 
 Figures = dict[str, Any]
 Row = list[str]
+Show = Callable[[float | None], str]
 
-LABELS: dict[str, tuple[str, Callable[[float | None], str]]] = {
+LABELS: dict[str, tuple[str, Show]] = {
     "rmse": ("RMSE", number),
     "rmse_of_constant": ("  of the best constant", number),
     "rmse_accepted": ("  when accepted", number),
@@ -27,6 +28,15 @@ LABELS: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "spearman_aleatoric": ("  with aleatoric", number),
     "spearman_epistemic": ("  with epistemic", number),
 }
+# What groups are judged by, and the words for the worst of them.
+JUDGED: dict[str, tuple[str, Show, str]] = {
+    "risk_accepted": ("Accepted, missed", percent, "worst risk"),
+    "relative_error_accepted": ("Accepted, rel. error", percent, "worst error"),
+    "mae_accepted": ("Accepted, MAE", number, "worst error"),
+    "coverage": ("Coverage", percent, "worst coverage"),
+}
+# With fewer rows, a 90% coverage is unsure by more than 10 points either way.
+FEWEST_IN_A_GROUP = 30
 SPEARMANS = {
     "spearman_uncertainty": "Spearman: total",
     "spearman_aleatoric": "aleatoric",
@@ -43,7 +53,12 @@ def of_target(figures: Figures, target: str) -> Figures:
     """The figures with each per-target one reduced to this target's."""
     several = isinstance(figures["rmse"], dict)
     names = (*LABELS, "mae_of_constant", "mae_accepted", "mae_deferred", "cut_off")
-    names += ("rmse_of_mean", "share_at_median")
+    names += (
+        "rmse_of_mean",
+        "share_at_median",
+        "relative_error_accepted",
+        "relative_error_deferred",
+    )
     return figures | {name: figures[name][target] for name in names if several and name in figures}
 
 
@@ -55,14 +70,60 @@ def score_table(figures: Figures) -> list[Row]:
     return [["", *figures["targets"]], *rows]
 
 
+def is_relative(figures: Figures, target: str) -> bool:
+    """Whether the target's averages are given as relative errors."""
+    return target in figures["relative_targets"] and "relative_error_accepted" in figures
+
+
 def group_table(figures: Figures, target: str) -> list[Row]:
-    keys = ("rmse", "mae", "nll", "coverage", "interval_width")
+    """The last column marks the worst groups, and those that are too small to judge."""
+    error = "relative_error_accepted" if is_relative(figures, target) else "mae_accepted"
+    keys = ["risk_accepted"] * ("risk_accepted" in figures) + [error, "coverage"]
+    columns = {key: JUDGED[key][:2] for key in keys}
+    columns |= {key: LABELS[key] for key in ("rmse", "mae", "nll", "interval_width")}
+    groups = {name: of_target(group, target) for name, group in figures["by"].items()}
+    notes = _group_notes(groups, keys)
     title = "Group" if len(figures["targets"]) == 1 else f"Group, for {target}"
-    rows = [[title, "Rows", "Deferred", *(LABELS[key][0] for key in keys)]]
-    for name, group in figures["by"].items():
-        shown = (LABELS[key][1](of_target(group, target)[key]) for key in keys)
-        rows.append([name, f"{group['rows']:,}", percent(group["deferred"]), *shown])
+    rows = [[title, "Rows", "Deferred", *(label for label, _ in columns.values()), "Note"]]
+    for name, group in groups.items():
+        shown = (show(group[key]) for key, (_, show) in columns.items())
+        counts = f"{group['rows']:,}", percent(group["deferred"])
+        rows.append([name, *counts, *shown, ", ".join(notes[name])])
     return rows
+
+
+def _group_notes(groups: dict[str, Figures], keys: list[str]) -> dict[str, list[str]]:
+    accepted = {name: round(g["rows"] * (1 - g["deferred"])) for name, g in groups.items()}
+    notes: dict[str, list[str]] = {name: [] for name in groups}
+    for key in keys:
+        # Coverage counts every row, and the others only the accepted ones.
+        of_all = key == "coverage"
+        badness = {
+            name: -group[key] if of_all else group[key]
+            for name, group in groups.items()
+            if (group["rows"] if of_all else accepted[name]) >= FEWEST_IN_A_GROUP
+            and group[key] is not None
+        }
+        if len(set(badness.values())) > 1:
+            notes[max(badness, key=badness.__getitem__)].append(JUDGED[key][2])
+    for name, group in groups.items():
+        if accepted[name] < FEWEST_IN_A_GROUP:
+            which = "accepted " * (group["rows"] >= FEWEST_IN_A_GROUP)
+            notes[name].append(f"too few {which}rows to judge")
+    return notes
+
+
+def cut_off_table(figures: Figures, target: str) -> list[Row]:
+    columns = {"rmse": (f"RMSE of accepted {target}", number), "mae": LABELS["mae"]}
+    if is_relative(figures, target):
+        columns["relative_error"] = "Relative error", percent
+    if "risk_accepted" in figures:
+        columns["risk"] = "Missed", percent
+    rows = [
+        [percent(point["deferred"]), *(show(point[key]) for key, (_, show) in columns.items())]
+        for point in of_target(figures, target)["cut_off"]
+    ]
+    return [["Share deferred", *(label for label, _ in columns.values())], *rows]
 
 
 def ood_table(figures: Figures) -> list[Row]:
@@ -118,12 +179,8 @@ def figures_text(figures: Figures) -> str:
         by_site = joint_table if "joints" in figures else pixel_table
         blocks += [aligned(part_table(figures)), aligned(by_site(figures))]
     for target in figures["targets"]:
-        scores = of_target(figures, target)
-        curve = [
-            [percent(p["deferred"]), number(p["rmse"]), number(p["mae"])] for p in scores["cut_off"]
-        ]
-        blocks.append(aligned([["Share deferred", f"RMSE of accepted {target}", "MAE"], *curve]))
-        if words := caution(scores):
+        blocks.append(aligned(cut_off_table(figures, target)))
+        if words := caution(of_target(figures, target)):
             blocks.append([f"{target}: {words}"])
         if "by" in figures:
             blocks.append(aligned(group_table(figures, target)))

@@ -6,19 +6,19 @@ from dataclasses import replace
 from typing import Self
 
 import numpy as np
+import polars as pl
 import torch
 from torch import Tensor, nn
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError
-from demur.inputs.columns import Rows, as_instance
+from demur.inputs.columns import Rows, match_names
 from demur.inputs.encoding import Encoder
 from demur.inputs.table import TableInput
 from demur.manifest import Drivers, Target
 from demur.models.network import Network
 from demur.models.trunks import Trunk
 from demur.outputs.units import Units
-from demur.text.numbers import input_number
 from demur.training.calibration.drivers import fit_drivers
 from demur.training.data import column_stats, splitting
 from demur.training.data.dependence import normal_scores
@@ -158,11 +158,12 @@ class TableTask(EncodedTask):
         return fit_novelty(fitted.numpy(), self.input.encoder, np.random.default_rng(seed))
 
     def case(self, row: int) -> str:
-        cells = as_instance(self.input.columns, self._values[row].tolist())
-        shown = [
-            f"{name} {input_number(cell) if isinstance(cell, float) else cell or 'missing'}"
-            for name, cell in cells.items()
-        ]
+        names, given = self.input.column_names(), self.table.cells[row : row + 1]
+        if not given.width:
+            given = pl.DataFrame(self._values[[row]].astype(np.float32), names, orient="row")
+        cells = given[match_names(names, given.columns)].cast({pl.Float32: pl.String}).row(0)
+        texts = ["" if cell is None else str(cell).strip() for cell in cells]
+        shown = [f"{name} {text or '(empty)'}" for name, text in zip(names, texts, strict=True)]
         return ", ".join(shown[:INPUTS_SHOWN]) + ", ..." * (len(shown) > INPUTS_SHOWN)
 
     def grouped_by(self, name: str, option: str) -> splitting.Groups:

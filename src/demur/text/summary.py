@@ -152,6 +152,10 @@ def held_out_lines(manifest: Manifest) -> list[str]:
     if calibration.split and calibration.split.backtest:
         rows = f"In {backtest_words(manifest)}, on {held.rows:,} rows"
     lines = [f"{rows}, {percent(held.deferred)} were deferred."]
+    if held.risk_accepted is not None:
+        lines.append(
+            f"  Of the accepted answers, {percent(held.risk_accepted)} missed the tolerance."
+        )
     for case, scores in (held.groups or {}).items():
         lines.append(
             f"  Of {number(scores['rows'])} in {case} groups, {percent(scores['deferred'])} were "
@@ -160,7 +164,7 @@ def held_out_lines(manifest: Manifest) -> list[str]:
     if held.joints:
         lines.append(f"  {joints_line(held.joints)}")
     for at, (name, scores) in enumerate(held.targets.items()):
-        relative = "relative_error_accepted" in scores and _ranks_by_share(manifest, at)
+        relative = "relative_error_accepted" in scores and ranks_by_share(manifest, at)
         lines += score_lines(name, scores, calibration.level, relative)
     return lines + leakage_lines(manifest)
 
@@ -185,7 +189,7 @@ def leakage_lines(manifest: Manifest) -> list[str]:
     ]
 
 
-def _ranks_by_share(manifest: Manifest, target: int) -> bool:
+def ranks_by_share(manifest: Manifest, target: int) -> bool:
     policy = manifest.policy
     if policy is not None and policy.tolerance:
         return policy.tolerance[target].relative

@@ -124,6 +124,14 @@ def test_a_failed_certificate_keeps_the_fit_and_the_old_file(tmp_path):
     assert calibrate(kept, plane(1_500), out=out, tolerance=1).policy.status == "certified"
 
 
+@pytest.mark.parametrize(("typed", "meant"), [(20, "20%"), (0.2, "20%"), ("0.2%", None)])
+def test_a_tolerance_that_fails_hints_at_a_percentage(model, fresh, typed, meant):
+    far_off = fresh.head(600).with_columns(pl.col("distance_m") + 50)
+    with pytest.raises(demur.DemurError, match="cannot certify") as refusal:
+        calibrate(model, far_off, tolerance=typed)
+    assert (str(refusal.value).partition("for a percentage, write ")[2] or None) == meant
+
+
 def test_groups_count_once_towards_a_certificate():
     frame = plane(2_000).with_columns(patient=pl.int_range(pl.len()) // 20)
     with pytest.raises(demur.DemurError, match=r"at least 59 accepted.*there are (1\d|20);"):

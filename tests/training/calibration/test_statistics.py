@@ -11,7 +11,7 @@ from demur.outputs.postprocess import Outputs, Postprocessor
 from demur.training.calibration.certificate import rows_for_risk
 from demur.training.calibration.conformal import ellipse_radii, fit_calibration
 from demur.training.calibration.few_groups import few_groups
-from demur.training.calibration.thresholds import fit_policy
+from demur.training.calibration.thresholds import PolicyFitter
 from demur.training.data import splitting
 from demur.training.options import PolicyOptions
 
@@ -33,7 +33,7 @@ def fitted(seed, rows, true_noise, level=0.9, **policy):
     outputs, truth = outputs_for(claimed, rng), rng.normal(0, true_noise(claimed))[:, None]
     roles, *_ = splitting.split_for_calibration(rows, level, None, rng)
     calibrated = fit_calibration(TARGETS, outputs, truth, roles, level)
-    outcome = fit_policy(TARGETS, outputs, truth, roles, calibrated, PolicyOptions(**policy))
+    outcome = PolicyFitter(TARGETS, outputs, truth, roles, calibrated).fit(PolicyOptions(**policy))
     answers = Answerer(TARGETS, calibrated.final, outcome.policy).answer(outputs_for(CLAIMED, rng))
     return answers, outcome, np.count_nonzero(roles >= splitting.CERTIFY)
 

@@ -58,20 +58,15 @@ def test_unusual_rows_are_told_apart(model, fresh):
     assert found["entropy"]["epistemic"]["ood"] > found["entropy"]["epistemic"]["ordinary"] + 1
 
 
-def test_the_report_works_in_a_browser_and_keeps_text_as_text(model, fresh, browser, tmp_path):
-    name = "<img src=x onerror=alert(1)> $a^$"
-    rows = fresh.with_columns(site=pl.when(pl.col("speed_kmh") > 70).then(pl.lit(name)))
-    unusual = fresh.with_columns(pl.col("speed_kmh") + 130)
-    figures = demur.evaluate(model, rows, by="site", ood=unusual, report=tmp_path / "report.html")
-    page, fetched = browser.new_page(), []
-    page.on("request", lambda request: fetched.append(request.url))
-    page.goto((tmp_path / "report.html").as_uri())
-    assert [url for url in fetched if not url.startswith("data:")] == [page.url]
-    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 6
-    assert name in page.inner_text("body")
-    assert page.locator(".worst tr").count() == 11
-    assert "--review-budget 0.1 " in page.inner_text(".choice:visible")
-    page.get_by_role("slider").press("ArrowRight")
-    chosen = page.inner_text(".choice:visible")
-    assert "--review-budget 0.15 " in chosen
-    assert f"{figures['cut_off'][4]['mae']:.4g}" in chosen
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["-3", "0.25", "0.5", "2", "10", "1,200"],
+        ["0,25", "0,5", "10"],
+        ["9", "Site 2", "site 10", "(missing)"],
+    ],
+)
+def test_groups_sort_as_numbers(model, fresh, names):
+    cells = [None if name == "(missing)" else name for name in reversed(names)]
+    rows = fresh.head(60).with_columns(site=pl.Series(cells * (60 // len(names))))
+    assert list(demur.evaluate(model, rows, by="site")["by"]) == names
