@@ -65,15 +65,14 @@ class PolicyFitter:
 
     def fit(self, options: PolicyOptions) -> Outcome:
         outputs = self._outputs
-        tolerance = options.tolerances(self._names, outputs.layout)
+        if (tolerance := options.tolerances(self._names, outputs.layout)) is not None:
+            return self._by_tolerance(tolerance, options.risk or DEFAULT_RISK)
         if options.kind == "thresholds":
             parts = [p for p in ("aleatoric", "epistemic") if getattr(outputs, p) is not None]
             limits = options.limits(self._names, parts)
             return Outcome(Policy(kind="thresholds", max_novelty=MAX_NOVELTY, limits=limits))
-        if tolerance is None:
-            budget = DEFAULT_BUDGET if options.review_budget is None else options.review_budget
-            return Outcome(self._by_budget(budget))
-        return self._by_tolerance(tolerance, options.risk or DEFAULT_RISK)
+        budget = DEFAULT_BUDGET if options.review_budget is None else options.review_budget
+        return Outcome(self._by_budget(budget))
 
     def _by_tolerance(self, tolerance: list[Tolerance], risk: float) -> Outcome:
         # The weights undo the part of the scale that the certify rows' labels set.

@@ -47,6 +47,10 @@ class Choice:
     errors: Floats = field(default_factory=lambda: np.zeros((2, 1)))
     """[sum and count, targets], of the accepted answers."""
 
+    @property
+    def workload(self) -> float:
+        return self.deferred / max(self.rows, 1)
+
     def options(self, targets: list[str]) -> PolicyOptions:
         by_target = self.tolerance and dict(zip(targets, self.tolerance, strict=True))
         return PolicyOptions(review_budget=self.budget, tolerance=by_target, risk=self.risk)  # type: ignore[arg-type]

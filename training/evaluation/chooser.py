@@ -35,12 +35,10 @@ def chooser(
     command, own = Command(options, model), model.policy
     risk, kinds = own.risk or DEFAULT_RISK, {choice.kind for choice in offered}
 
-    def distance(choice: Choice) -> tuple[bool, float]:
-        """Each slider starts at the model's own policy, or else at the strictest that passes."""
-        if choice.budget is not None:
-            budget = deferred if own.review_budget is None else own.review_budget
-            return False, abs(choice.budget - budget)
-        return choice.tolerance != own.tolerance, -1 / (choice.step + 1) * (not choice.refusal)
+    def distance(choice: Choice) -> tuple[bool, bool, float]:
+        """Each slider starts at the model's own policy, or else near the present workload."""
+        is_own = (choice.budget, choice.tolerance) == (own.review_budget, own.tolerance)
+        return not is_own, bool(choice.refusal), abs(choice.workload - deferred)
 
     starts = {
         kind: min((c for c in offered if c.kind == kind and c.risk in (None, risk)), key=distance)
@@ -69,7 +67,7 @@ def _shown(choice: Choice, model: Model, command: Command) -> dict[str, Any]:
         for name, relative, total, count in list(terms)[:TARGETS_SHOWN]:
             shown = (percent if relative else number)(total / count if count else None)
             figures.append((shown, f"average {'relative ' * relative}error of accepted {name}"))
-    workload = percent(choice.deferred / max(choice.rows, 1)), "of cases go to a person"
+    workload = percent(choice.workload), "of cases go to a person"
     return vars(choice) | {
         "amount": amount,
         "figures": [workload, *figures],

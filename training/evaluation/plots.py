@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from demur.arrays import Floats
 from demur.text.numbers import number
 from demur.training.evaluation import metrics
 
 BLUE, ORANGE, GREY, RED = "#2b6cb0", "#dd7a1f", "#8793a1", "#b3261e"
-MOST_POINTS = 3_000
+MOST_POINTS, SHARP = 3_000, 160
 
 
 class Terms(NamedTuple):
@@ -31,14 +31,15 @@ def chart(x_label: str, y_label: str, shares: str = "") -> Axes:
     figure = Figure(figsize=(4.8, 3.6), layout="constrained")
     axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
+    axes.ticklabel_format(scilimits=(-5, 10), useOffset=False)
     for name in shares:
-        getattr(axes, f"{name}axis").set_major_formatter(PercentFormatter(1))
+        getattr(axes, f"{name}axis").set_major_formatter(lambda share, _: f"{share * 100:g}%")
     return axes
 
 
 def chart_uri(axes: Axes) -> str:
     axes.legend(frameon=False)
-    return as_uri(axes.figure, 160)
+    return as_uri(axes.figure, SHARP)
 
 
 def as_uri(figure: Any, dpi: int = 110) -> str:
@@ -78,8 +79,10 @@ def cut_off(cases: pl.DataFrame, deferred: float, terms: Terms) -> str:
 
 def _with_policy(axes: Axes, deferred: float) -> str:
     axes.axvline(deferred, linestyle=":", color=GREY, label="this model's policy")
-    axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
-    return chart_uri(axes)
+    axes.set_ylim(bottom=0)
+    # Above the plot, since no corner is clear of lines that cross all of it.
+    axes.figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    return as_uri(axes.figure, SHARP)
 
 
 def predicted_against_true(lines: pl.DataFrame, worst: pl.DataFrame, terms: Terms) -> str:
@@ -91,6 +94,7 @@ def predicted_against_true(lines: pl.DataFrame, worst: pl.DataFrame, terms: Term
     for label, colour, deferred in (("deferred", ORANGE, True), ("accepted", BLUE, False)):
         x, y = values[(shown["code"].to_numpy() > 0) == deferred].T
         axes.scatter(x, y, 9, colour, alpha=0.4 if deferred else 0.7, lw=0, label=label)
+    axes.locator_params(nbins=5)
     line = np.linspace(values[:, 0].min(), values[:, 0].max())
     axes.plot(line, line, ":", color=GREY)
     if terms.tolerance is not None:
