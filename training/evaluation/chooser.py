@@ -51,6 +51,7 @@ def chooser(
         "risks": sorted({choice.risk for choice in offered if choice.risk}),
         "start": {"kind": kind, "risk": str(risk)} | {k: starts[k].step for k in sorted(kinds)},
         "command": command,
+        "has_new_groups": own.new_group_threshold is not None,
         "rows": offered[0].rows,
         "choices": [_shown(choice, model, command) for choice in offered],
     }

@@ -99,7 +99,7 @@ def predicted_against_true(lines: pl.DataFrame, worst: pl.DataFrame, terms: Term
     axes.plot(line, line, ":", color=GREY)
     if terms.tolerance is not None:
         allowed = terms.tolerance * (np.abs(line) if terms.relative else 1)
-        axes.autoscale(False)
+        axes.set_ylim(axes.get_ylim())
         for side, label in (1, "the tolerance"), (-1, ""):
             axes.plot(line, line + side * allowed, "--", color=RED, lw=1, label=label)
     if terms.relative and values.min() > 0:

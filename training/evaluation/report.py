@@ -14,6 +14,7 @@ from demur.training.tasks import layout_plots
 from demur.training.tasks.base import Task
 
 WORST_CASES, FEW_ROWS = 10, 200
+IN_UNITS = "in the target's units"
 
 
 def write_report(
@@ -64,7 +65,7 @@ def _target(
     )
     relative, tolerance = name in figures["relative_targets"], model.policy.tolerance
     whole = "the person's box" if "box" in lines.columns else "the true value"
-    words = f"as a share of {whole}" if relative else "in the target's units"
+    words = f"as a share of {whole}" if relative else IN_UNITS
     terms = plots.Terms(relative, words, tolerance[at].amount if tolerance else None)
     cases = _cases(lines).with_columns(off=_share() if relative else "case_error")
     worst = cases.filter(code=0).sort("off", "row", descending=[True, False]).head(WORST_CASES)
@@ -74,14 +75,18 @@ def _target(
     else:
         points = worst, terms
     # A joint's axes have one error together, which the first of them shows.
-    has_cases = at < layout.size(np.zeros(len(model.targets))).size
+    curves = [(cases, terms)] * (at < layout.size(np.zeros(len(model.targets))).size)
+    transform = model.manifest.targets[at].transform
+    if model.policy.kind == "budget" and transform and transform.power:
+        # A root's errors lie between the two kinds, and either curve alone may be flat.
+        curves.append((cases.with_columns(off="case_error"), plots.Terms(False, IN_UNITS, None)))
     return {
         "name": name,
         "scores": scores,
         "warning": summary.caution(scores),
         "relative_averages": text.is_relative(figures, name),
         "terms": terms,
-        "cut_off_plot": has_cases and plots.cut_off(cases, figures["deferred"], terms),
+        "cut_off_plots": {t.words: plots.cut_off(c, figures["deferred"], t) for c, t in curves},
         "calibration_plot": plots.calibration(lines),
         "scatter_plot": plots.predicted_against_true(lines, *points),
         "worst": [

@@ -214,7 +214,7 @@ def test_groups_are_marked_and_text_stays_text(report, model, fresh):
     page.on("request", lambda request: fetched.append(request.url))
     page.reload()
     assert [url for url in fetched if not url.startswith("data:")] == [page.url]
-    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 6
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 7
 
 
 def test_an_accepted_point_shows_through_any_number_of_deferred_ones():
@@ -223,7 +223,7 @@ def test_an_accepted_point_shows_through_any_number_of_deferred_ones():
     lines[0, "code"] = 0
     counts = []
     for shown in lines, lines[1:]:
-        terms = plots.Terms(False, "", None)
+        terms = plots.Terms(False, "", 1)
         uri = plots.predicted_against_true(shown, shown.filter(code=0), terms)
         picture = Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2])))
         pixels = np.asarray(picture.convert("RGB")) / 255

@@ -249,6 +249,9 @@ def test_a_backtest_is_never_called_certified(dated, tmp_path):
     for text in (run_demur("inspect", out).stdout, (tmp_path / "report.html").read_text()):
         assert "backtest from 2024-06-14 to 2024-10-26" in text
         assert "certified" not in text.lower()
+    chosen = text.partition('data-risk="0.05">')[2].partition("</pre>")[0]
+    for share in (model.manifest.held_out.deferred, model.manifest.held_out.risk_accepted):
+        assert f"<b>{summary.percent(share)}</b>" in chosen
     late = model.predict(daily([590], 1))
     assert all("day" in cause for cause in late.cause)
 
