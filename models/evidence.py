@@ -28,6 +28,8 @@ class Evidence(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape = shape
+        self.leverage = 0.0
+        """Epistemic over aleatoric variance that a fitted backbone adds, at a novelty score of 1."""
         members, features, groups, dims = shape
         self.register_buffer("roots", torch.zeros(members, features, groups * features))
         self.register_buffer("floor", torch.zeros(groups, dims, dims))
@@ -77,6 +79,10 @@ class Evidence(nn.Module):
         by_member = (projected * projected).sum(-1, keepdim=groups == 1)
         excess = (novelty[:, None] - 1).relu()
         variance = by_member.mean(0) + excess * excess * self.novelty_gain
+        if self.leverage:
+            variance = variance + self.leverage * (novelty * novelty)[:, None] * mean_variance(
+                noise
+            )
         if dims == 1:
             return variance[..., None, None]
         return noise * (variance / mean_variance(noise))[..., None, None]

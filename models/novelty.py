@@ -76,8 +76,10 @@ class SampledNovelty(nn.Module):
 class FeatureNovelty(nn.Module):
     """The Mahalanobis distance of a trunk's pooled features."""
 
-    def __init__(self, centre: Tensor, whitening: Tensor) -> None:
+    def __init__(self, centre: Tensor, whitening: Tensor, leverage: float) -> None:
+        """`leverage` is that of a row with a score of 1, in a linear model of the features."""
         super().__init__()
+        self.leverage = leverage
         self.centre = nn.Buffer(centre)
         self.whitening = nn.Buffer(whitening)
 

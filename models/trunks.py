@@ -61,6 +61,8 @@ class Trunk(nn.Module):
     takes_half_precision = fixed_predictions = False
     fixed_spreads = False
     """It gives the whole distribution, so there is nothing to fit."""
+    has_fitted_backbone = False
+    """Nearly all that it learns lies before the last layer."""
     foreign = False
     """It has layers that demur did not write, so it may not export."""
 

@@ -1,6 +1,5 @@
 """Trunks for images, on a pretrained backbone. Inputs are bytes: [rows, height, width, 3]."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, Self, cast
 
@@ -12,9 +11,10 @@ from demur.models.layers import ChannelDropout
 from demur.models.trunks import Features, Neck, NeckSize, Trunk
 
 FINEST_STRIDE = 4
-PYRAMID_WIDTHS = (64, 96, 128, 192)
-# The mean of this power of a heatmap is nearest the joint, and never jumps as an argmax does.
-SHARPNESS = 1.4
+PYRAMID_WIDTHS = (48, 64, 96, 128)
+# A joint is at the mean of this power of its heatmap, which never jumps as an argmax does.
+# A higher power hits more joints, but by luck, so its errors are harder to foresee.
+SHARPNESS = 1.2
 # Of a label's blur, in heatmap cells.
 LABEL_SPREAD = 0.8
 HEATMAP_WEIGHT = 4.0
@@ -54,18 +54,20 @@ class Backbone(nn.Module):
         stages: nn.Module,
         described: Sequence[dict[str, Any]],
         pixels: Pixels,
-        pretrained: bool,
+        frozen: nn.Module | None,
         dropout: float = 0.0,
         samples: int = 1,
     ) -> None:
-        """Each stage is `described` as timm does it, by `num_chs`, `reduction` and `module`."""
+        """Each stage is `described` as timm does it, by `num_chs`, `reduction` and `module`.
+
+        Novelty comes from the stages of `frozen`, if there is one. Fitting erases what the task
+        does not need, such as what tells a street from a room.
+        """
         super().__init__()
         self.stages, self.pixels = stages, pixels
-        # Fitting erases what the task does not need, such as what tells a street from a room.
-        self.original = copy.deepcopy(stages).requires_grad_(False) if pretrained else None
-        self.skipped = sum(stage["reduction"] < FINEST_STRIDE for stage in described[:-1])
-        self.skipped = max(self.skipped, len(described) - len(PYRAMID_WIDTHS))
-        described = described[self.skipped :]
+        self.frozen = None if frozen is None else frozen.requires_grad_(False)
+        coarse = [stage for stage in described if stage["reduction"] >= FINEST_STRIDE]
+        described = coarse[-len(PYRAMID_WIDTHS) :] or described[-1:]
         self.channels: list[int] = [stage["num_chs"] for stage in described]
         self.channels_last = getattr(stages, "output_fmt", None) == "NHWC"
         self.dropouts = nn.ModuleList()
@@ -77,8 +79,8 @@ class Backbone(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        if self.original is not None:
-            self.original.eval()
+        if self.frozen is not None:
+            self.frozen.eval()
         return self
 
     def forward(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -86,15 +88,15 @@ class Backbone(nn.Module):
         pixels = self.pixels(images)
         scored = stages = self._run(self.stages, pixels)
         passes = self.passes
-        if self.original is not None and not self.training:
-            scored, passes = self._run(self.original, pixels), 1
+        if self.frozen is not None and not self.training:
+            scored, passes = self._run(self.frozen, pixels), 1
         means = [torch.unflatten(s.mean((2, 3)).float(), 0, (passes, -1)).mean(0) for s in scored]
         return stages, torch.cat([nn.functional.normalize(mean, dim=1) for mean in means], dim=1)
 
     def _run(self, network: nn.Module, pixels: Tensor) -> list[Tensor]:
         return [
             stage.permute(0, 3, 1, 2) if self.channels_last else stage
-            for stage in network(pixels)[self.skipped :]
+            for stage in network(pixels)[-len(self.channels) :]
         ]
 
     @property
@@ -133,7 +135,7 @@ class ImageTrunk(Trunk):
 
     width: int
     """Of the features."""
-    takes_half_precision = True
+    takes_half_precision = has_fitted_backbone = True
 
     def __init__(self, backbone: Backbone, size: tuple[int, int]) -> None:
         super().__init__()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from scipy.ndimage import gaussian_filter
 from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, interpolate
 
@@ -12,7 +13,9 @@ from demur.io.images import PADDING
 from demur.models.vision import cell_centres
 
 TURN_RADIANS, ZOOM, SHIFT = 0.35, 0.13, 0.06
-COVERED_SHARE, EMPTIED_SHARE = 0.3, 0.04
+BLURRED_SHARE, COVERED_SHARE, EMPTIED_SHARE = 0.15, 0.4, 0.04
+# A standard deviation, as a share of the image's side.
+WIDEST_BLUR = 0.025
 # Scenery is a collage of this many images, from where they are this far from any limb.
 COLLAGE_IMAGES, CLEAR, COLLAGE_GRID = 6, 0.3, 24
 
@@ -54,9 +57,12 @@ def random_affine(
     return sampled.permute(0, 2, 3, 1).contiguous(), joints
 
 
-def random_erase(images: Tensor, strength: float, rng: np.random.Generator) -> None:
-    """A hidden joint keeps its label, so the model learns what hiding does to its error."""
+def degrade(images: Tensor, strength: float, rng: np.random.Generator) -> None:
+    """Blurs some and partly covers some. Labels stay, so the model learns these as noise."""
     for image in images:
+        if rng.random() < BLURRED_SHARE * strength:
+            spread = rng.uniform(0, WIDEST_BLUR * len(image))
+            image.copy_(torch.from_numpy(gaussian_filter(image.numpy(), (spread, spread, 0))))
         if rng.random() < COVERED_SHARE * strength:
             height, width = (rng.uniform(0.1, 0.35, 2) * len(image)).astype(int)
             top, left = rng.integers(len(image) - height), rng.integers(len(image) - width)

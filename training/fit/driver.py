@@ -17,6 +17,7 @@ from demur.models.evidence import FLOOR_DOF
 from demur.models.layers import without_masks
 from demur.models.losses import student_nll, whiten
 from demur.models.network import Network
+from demur.models.novelty import FeatureNovelty
 from demur.models.trunks import Features, Inputs, each
 from demur.outputs.distribution import LADDER_LEVELS
 from demur.runtime.threads import ahead
@@ -104,10 +105,12 @@ class Driver:
         network, task, pooled = self.network, self._task, []
         rows, validation = self.rows[: self._recipe.measured_rows], self.validate(network)
 
+        rng = np.random.default_rng(self._options.seed)
+
         def precisions() -> Iterator[tuple[Tensor, Tensor]]:
             """An instance's joints or pixels count as one row in all."""
             for part in task.parts(rows):
-                batch = self._on_device(*task.batch(part), self.fitted_by[:, part])
+                batch = self._on_device(*task.familiar(part, rng), self.fitted_by[:, part])
                 features, _, mask = self._features(network, batch)
                 pooled.append(features.pooled.cpu())
                 if network.evidence is not None:
@@ -125,6 +128,9 @@ class Driver:
                 network.evidence.measure(precisions())
         unseen, seed = validation.pooled.cpu(), self._options.seed
         network.novelty = task.novelty(network.trunk, torch.cat(pooled), unseen, seed)
+        if network.evidence is not None and network.trunk.has_fitted_backbone:
+            leverage = cast(FeatureNovelty, network.novelty).leverage
+            network.evidence.leverage = leverage * len(rows) / len(self.rows)
         network.trunk.half_precision = None
         devices.move(network, devices.CPU)
         task.complete(network, self.rows)

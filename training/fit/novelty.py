@@ -111,7 +111,7 @@ def fit_feature_novelty(fitted: torch.Tensor, unseen: torch.Tensor) -> FeatureNo
     factor = torch.linalg.cholesky(standard.T @ standard / rows + ridge)
     whitening = torch.linalg.inv(factor).T / spread[:, None]
     reach = ((unseen - centre) @ whitening).norm(dim=1).quantile(ORDINARY_SHARE).clamp(min=1e-6)
-    return FeatureNovelty(centre.float(), (whitening / reach).float())
+    return FeatureNovelty(centre.float(), (whitening / reach).float(), float(reach) ** 2 / rows)
 
 
 def _ridge(rows: Floats, used: list[int]) -> float:

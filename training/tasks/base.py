@@ -125,6 +125,10 @@ class Task:
         """A batch as the fit sees it."""
         return self.batch(rows)
 
+    def familiar(self, rows: Indices, rng: np.random.Generator) -> tuple[Inputs, Floats]:
+        """A batch of what should not count as novel. Evidence and novelty are measured on it."""
+        return self.batch(rows)
+
     def complete(self, network: Network, rows: Indices) -> None:
         """Adds to `input` what takes the fitted network to find."""
 

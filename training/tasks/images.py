@@ -30,7 +30,7 @@ from demur.training.data.partition import Dependence
 from demur.training.data.splitting import Groups
 from demur.training.options import FitOptions, SplitOptions
 from demur.training.tasks import transforms
-from demur.training.tasks.backbones import DEFAULT_BACKBONE, takes_size, timm_stages
+from demur.training.tasks.backbones import DEFAULT_BACKBONE, fitted_and_frozen, takes_size
 from demur.training.tasks.base import Architecture, Recipe, Task, groups_of, row_hash
 from demur.training.tasks.tensors import neck_size
 
@@ -139,13 +139,13 @@ class ImageTask(Task):
 
     def backbone(self, options: FitOptions, dropout: float) -> Backbone:
         name, size = options.backbone or DEFAULT_BACKBONE, self.input.shape[:2]
-        stages = timm_stages(name, size, options.pretrained).to(memory_format=torch.channels_last)
+        stages, frozen = fitted_and_frozen(name, size, options.pretrained)
         described = stages.feature_info.get_dicts(["module", "num_chs", "reduction"])
         if options.dropout_at is None and len({stage["reduction"] for stage in described}) == 1:
             # A plain transformer reshapes by its input's batch, which the masks would multiply.
             dropout = 0
         pixels = Pixels(stages.pretrained_cfg["mean"], stages.pretrained_cfg["std"])
-        return Backbone(stages, described, pixels, options.pretrained, dropout, options.masks or 1)
+        return Backbone(stages, described, pixels, frozen, dropout, options.masks or 1)
 
     def recipe(self, rows: int, options: FitOptions) -> Recipe:
         batch = min(rows, 32 if rows > 2_000 else 16)

@@ -1,9 +1,13 @@
 """People's joints in images."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from demur.arrays import Floats, Indices
 from demur.errors import DemurError, listed, quoted, suggestion
@@ -27,6 +31,8 @@ from demur.training.tasks.images import ImageTask
 AXES = "x", "y", "z"
 # Augmentation draws from a window this much wider, so that turning it shows real surroundings.
 SURROUNDINGS = 1.25
+# Those windows are kept between epochs, since decoding is a fifth of a step even for small files.
+KEPT_BYTES = 1 << 30
 
 
 class KeypointTask(ImageTask):
@@ -72,10 +78,7 @@ class KeypointTask(ImageTask):
     def augmented(
         self, rows: Indices, rng: np.random.Generator, epoch: int
     ) -> tuple[Inputs, Floats]:
-        def view(row: int) -> tuple[np.ndarray, Sequence[float]]:
-            return self.input.view(Photo(self.paths[row]), self.boxes[row], SURROUNDINGS)
-
-        pixels, windows = map(np.array, zip(*in_parallel(view, rows.tolist()), strict=True))
+        pixels, windows = map(np.array, zip(*in_parallel(self._view, rows.tolist()), strict=True))
         unit = [Target(name=name, center=0, scale=1) for name in self.target_names]
         joints = Units(unit).standardise(self.joints[rows], windows)
         # Variety only slows learning until the images have come round a few times.
@@ -85,8 +88,22 @@ class KeypointTask(ImageTask):
         )
         joints = augment.erase_people(images, joints, self.layout.skeleton, rng)
         images = augment.colour_jitter(images, rng)
-        augment.random_erase(images, strength, rng)
+        augment.degrade(images, strength, rng)
         return images, Units(self.targets).standardise(joints)
+
+    def familiar(self, rows: Indices, rng: np.random.Generator) -> tuple[Inputs, Floats]:
+        """The fit has learnt what blur and cover do to an answer, so they are noise."""
+        images, joints = cast(tuple[Tensor, Floats], self.batch(rows))
+        augment.degrade(images := images.float(), 1, rng)
+        return images, joints
+
+    @functools.cached_property
+    def _view(self) -> Callable[[int], tuple[np.ndarray, Sequence[float]]]:
+        @functools.lru_cache(int(KEPT_BYTES / math.prod(self.input.shape) / SURROUNDINGS**2))
+        def view(row: int) -> tuple[np.ndarray, Sequence[float]]:
+            return self.input.view(Photo(self.paths[row]), self.boxes[row], SURROUNDINGS)
+
+        return view
 
     def prepare(self, rows: Indices, groups: Indices, options: FitOptions) -> None:
         self.targets = [Target(name=name, center=0, scale=1 / REACH) for name in self.target_names]

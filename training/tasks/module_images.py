@@ -1,6 +1,7 @@
 """A user's own module on labelled images, with its own size, mean and deviation."""
 
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -164,7 +165,8 @@ class ModuleImageTask(ModuleTask, ImageTask):
             for part in self._stages
         ]
         body, pixels = self.body, self.body.pixels or Pixels([0], [1])
-        return Backbone(_Stages(body), described, pixels, options.pretrained)
+        stages = _Stages(body)
+        return Backbone(stages, described, pixels, deepcopy(stages) if options.pretrained else None)
 
     def recipe(self, rows: int, options: FitOptions) -> Recipe:
         return (ModuleTask if self.wraps else ImageTask).recipe(self, rows, options)

@@ -47,8 +47,12 @@ def version() -> tuple[int, ...]:
     return tuple(map(int, onnxruntime().__version__.split(".")[:2]))
 
 
-def cpu_session(graph: bytes) -> Session:
-    return _session(graph, _options(), "CPUExecutionProvider")
+def cpu_session(graph: bytes, threads: int = 1) -> Session:
+    options = _options()
+    options.intra_op_num_threads = threads
+    # Between runs, its threads would go on spinning on cores that requests need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return _session(graph, options, "CPUExecutionProvider")
 
 
 def cuda_session(graph: bytes, most_bytes: int, replays: bool) -> Session:

@@ -16,6 +16,7 @@ from demur.options import Device
 from demur.runtime import devices
 from demur.runtime.environment import cpu_limit
 from demur.runtime.gpu import GpuGraph, open_on_gpu
+from demur.runtime.lone import lone_session
 from demur.runtime.probe import Probe
 from demur.runtime.routing import measure_crossover
 from demur.runtime.threads import in_parallel
@@ -92,7 +93,7 @@ class Runner:
     def run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
         rows = len(next(iter(inputs.values())))
         if 0 < rows <= self._slice_rows and rows < self.crossover:
-            return self._run(inputs, names)
+            return self._run(inputs, names) if self._slice_rows > 1 else self._alone(inputs, names)
         if rows < self.crossover or [*names] != self.served or (gpu := self.gpu) is None:
             return self._run_on_cpu(inputs, names)
         try:
@@ -139,6 +140,12 @@ class Runner:
             np.concatenate(pieces, axis=self._batch_axes[name])
             for name, pieces in zip(names, zip(*slices, strict=True), strict=True)
         ]
+
+    def _alone(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
+        """One large instance cannot be sliced, so the cores share each operator."""
+        session = lone_session(self, self.content) or self._session
+        outputs: list[Singles] = session.run(names, inputs)
+        return outputs
 
     def _run(self, inputs: Tensors, names: Sequence[str]) -> list[Singles]:
         outputs: list[Singles] = self._session.run(names, inputs)

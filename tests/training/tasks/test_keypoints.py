@@ -149,7 +149,7 @@ def test_scoring_a_coco_file_a_table_and_a_folder(pose, pictures, tmp_path):
 
 
 def test_augmented_labels_stay_on_their_joints(pictures, monkeypatch):
-    for share in ("COVERED_SHARE", "EMPTIED_SHARE"):
+    for share in ("BLURRED_SHARE", "COVERED_SHARE", "EMPTIED_SHARE"):
         monkeypatch.setattr(augment, share, 0)
     monkeypatch.setattr(augment, "colour_jitter", lambda images, rng: images)
     people = KeypointTask(read_people(pictures / "new-people.json"), FitOptions(), print)
