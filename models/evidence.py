@@ -29,7 +29,7 @@ class Evidence(nn.Module):
         super().__init__()
         self.shape = shape
         self.leverage = 0.0
-        """Epistemic over aleatoric variance that a fitted backbone adds, at a novelty score of 1."""
+        """What a fitted backbone adds at a novelty score of 1, as a share of the noise."""
         members, features, groups, dims = shape
         self.register_buffer("roots", torch.zeros(members, features, groups * features))
         self.register_buffer("floor", torch.zeros(groups, dims, dims))

@@ -63,6 +63,7 @@ class Trunk(nn.Module):
     """It gives the whole distribution, so there is nothing to fit."""
     has_fitted_backbone = False
     """Nearly all that it learns lies before the last layer."""
+    takes_noise_floor = True
     foreign = False
     """It has layers that demur did not write, so it may not export."""
 

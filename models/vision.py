@@ -173,6 +173,9 @@ class WholeImageTrunk(ImageTrunk):
 
 
 class PixelTrunk(ImageTrunk):
+    # It cannot memorise each pixel, and one floor under them all would blur their ranking.
+    takes_noise_floor = False
+
     def __init__(self, backbone: Backbone, size: tuple[int, int], neck: NeckSize) -> None:
         super().__init__(backbone, size)
         self.neck = Neck(self.pyramid.width + 2, neck)

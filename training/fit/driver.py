@@ -125,6 +125,7 @@ class Driver:
             else:
                 errors = validation.residuals.abs().clamp(max=LARGEST_ERROR)
                 network.evidence.learn_from_left_out(errors, validation.noise, validation.counted)
+                network.evidence.floor *= network.trunk.takes_noise_floor
                 network.evidence.measure(precisions())
         unseen, seed = validation.pooled.cpu(), self._options.seed
         network.novelty = task.novelty(network.trunk, torch.cat(pooled), unseen, seed)
