@@ -32,7 +32,7 @@ def file_stem(task: str, name: str) -> str:
 
 def first_people(source: Path, count: int) -> Path:
     content = json.loads(source.read_text())
-    path = RESULTS / "pose-methods" / f"{source.stem}.coco.json"
+    path = RESULTS / "pose-methods" / f"{source.stem}-{count}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content | {"annotations": content["annotations"][:count]}))
     return path

@@ -1,15 +1,17 @@
 """Training and inference speed of the models that `pose_methods` made, and pose over HTTP."""
 
 import contextlib
+import functools
 import time
 from pathlib import Path
 
 import numpy as np
 
 import demur
+from benchmarks.commands import run_in
 from benchmarks.common import RESULTS, parser, print_table
-from benchmarks.graphs import bare_rows_per_second
-from benchmarks.pose_methods import MODELS, file_stem
+from benchmarks.graphs import bare_rows_per_second, seconds_per_call
+from benchmarks.pose_methods import MODELS, VAL_PEOPLE, file_stem, first_people
 from benchmarks.wrk import SERVER_CORE, on_core, wrk
 from demur.io.coco import read_people
 from demur.local_server import local_server
@@ -29,7 +31,7 @@ def training_rate(name: str, folder: Path) -> float:
     """Images a second on both cores, with decoding and augmentation."""
     options, times = FitOptions(batch_size=BATCH, epochs=1_000, **MODELS[name]), []
     people = KeypointTask(
-        read_people(RESULTS / "pose-methods/val.coco.json", folder), options, print
+        read_people(first_people(folder / "val.json", VAL_PEOPLE), folder), options, print
     )
 
     def after_a_step(done: float) -> None:
@@ -45,11 +47,28 @@ def training_rate(name: str, folder: Path) -> float:
     return BATCH / np.median(np.diff(times[WARM_UP_STEPS:]))
 
 
+def beside_the_release(model: demur.Model, release: Path, folder: Path) -> None:
+    """A graph's weights do not change its speed, so one epoch will do."""
+    path, people = RESULTS / "pose-methods/released.onnx", first_people(folder / "val.json", 300)
+    if not path.exists():
+        options = "--images", folder, "--epochs", 1, "--out", path
+        run_in(release, "-m", "demur", "train", people, *options)
+    released, runner = demur.load(path, "cpu"), model.graph.runner
+    lone = functools.partial(runner.run, runner.probe(1), runner.served)
+    rounds = [
+        [*map(bare_images_per_second, (model, released)), 1 / seconds_per_call(lone)]
+        for _ in range(7)
+    ]
+    own, theirs, alone = np.median(rounds, axis=0)
+    print(f"\nOne core: {own:.0f} a second, {own / theirs:.2f}x the release's {theirs:.0f}.")
+    print(f"One image at a time, on all cores: {alone:.0f} a second.")
+
+
 def main() -> None:
-    folder = (
-        parser(__doc__, "the folder that holds keypoints/lspet").parse_args().data
-        / "keypoints/lspet"
-    )
+    arguments = parser(__doc__, "the folder that holds keypoints/lspet")
+    arguments.add_argument("release", type=Path, help="a clone at the release")
+    chosen = arguments.parse_args()
+    folder = chosen.data / "keypoints/lspet"
     paths = {name: RESULTS / f"{file_stem('pose-methods', name)}.onnx" for name in MODELS}
     bare = {name: bare_images_per_second(demur.load(path, "cpu")) for name, path in paths.items()}
     lines = [
@@ -58,6 +77,8 @@ def main() -> None:
     ]
     header = ["Model", "Training, two cores", "Inference, one core", "der's lead"]
     print_table("Images a second", header, lines)
+
+    beside_the_release(demur.load(paths["der"], "cpu"), chosen.release.resolve(), folder)
 
     photo = read_people(folder / "val.json").paths[0].read_bytes()
     with on_core(SERVER_CORE), local_server([paths["der"], "--device", "cpu"]) as server:
