@@ -321,4 +321,4 @@ def cancel(
     with contextlib.closing(Store(database, create=False)) as store:
         model = only_model(store, model)
         count = store.cancel(model, version, before)
-    click.echo(f"Cancelled {count:,} cases.")
+    click.echo(f"Cancelled {count:,} case{'s' * (count != 1)}.")

@@ -11,7 +11,10 @@ from demur.text.numbers import number
 NO_BETTER = 0.97
 # A box alone says much about a pose, so a model has to be this many times as close.
 BARELY_BETTER = 1.5
-NO_BETTER_WORDS = "This model does not beat a constant: the inputs tell it little or nothing."
+NO_BETTER_WORDS = (
+    "This model does not beat a constant on these rows. Either the inputs tell it little, or the "
+    "data has changed since it was trained."
+)
 MOSTLY_ONE_VALUE = (
     "Most true values are the same, so `prediction`, the median, seldom leaves that value. "
     "Read `mean`, or ask for the probability above it."
