@@ -66,3 +66,27 @@ assert "spawn" in found[3] and "spawn" in found[4]
 def test_a_forked_child_predicts_as_its_parent_or_says_why_not(name):
     path = ROOT / f"tests/stored/format-2/{name}.onnx"
     subprocess.run([sys.executable, "-c", FORKING, path], check=True)
+
+
+LONE = """
+import os, sys, numpy as np, demur, demur.runtime.runner
+demur.runtime.runner.SLICE_BYTES = 1
+model = demur.load(sys.argv[1], "cpu")
+example = model.graph.input.example_instance()
+def threads_after_a_run():
+    np.testing.assert_allclose(model.predict(example).upper, expected, 1e-4)
+    return len(os.listdir("/proc/self/task"))
+expected = model.predict(example).upper
+before = len(os.listdir("/proc/self/task"))
+assert before < threads_after_a_run() == threads_after_a_run()
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+for _ in range(3):
+    threads_after_a_run()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_lone_image_gets_threads_from_its_second_run_and_survives_a_fork():
+    path = ROOT / "tests/stored/format-1/pose.onnx"
+    subprocess.run([sys.executable, "-c", LONE, path], check=True, timeout=120)

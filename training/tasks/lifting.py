@@ -106,7 +106,8 @@ class LiftingTask(TensorTask):
         if name not in self._by_pose:
             hint = suggestion(name, self._by_pose)
             raise DemurError(f"{option}: {self.label} has no {quoted(name)} for each pose; {hint}")
-        return groups_of(name, self._by_pose[name].tolist(), few=True)
+        # With a handful of subjects, the fit cannot spare another.
+        return groups_of(name, self._by_pose[name].tolist(), few=True)._replace(extra_share=0)
 
 
 def _projected(joints: Floats, sizes: Floats, draws: Floats) -> tuple[np.ndarray, Floats]:

@@ -3,7 +3,9 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from PIL import Image, ImageDraw
+import torch
+from PIL import Image, ImageDraw, ImageOps
+from PIL.ImageFilter import GaussianBlur
 from scipy.stats import spearmanr
 
 import demur
@@ -12,6 +14,8 @@ from demur.methods import METHODS
 from demur.text.summary import joints_line
 from demur.training.data import augment
 from demur.training.data.skeletons import mirror_order
+from demur.training.evaluation.metrics import auroc
+from demur.training.fit.novelty import fit_feature_novelty
 from demur.training.options import FitOptions
 from demur.training.tasks.keypoints import KeypointTask
 from tests.figures import JOINTS, TINY, body, saved, scene, write_people
@@ -99,6 +103,29 @@ def test_a_joint_is_doubtful_in_one_ordinary_picture_of_twenty(pose, pictures):
     people = read_people(pictures / "new-people.json")
     given = [{"image": p, "box": b} for p, b in zip(people.paths, people.boxes, strict=True)]
     assert 0.015 < pose.predict(given).doubtful.mean() < 0.09
+
+
+def test_blur_is_noise_and_an_unseen_kind_of_image_is_epistemic(pose):
+    rng = np.random.default_rng(8)
+    scenes = [scene(rng) for _ in range(40)]
+
+    def variances(change):
+        result = pose.predict([{"image": change(i), "box": people[0][1]} for i, people in scenes])
+        return [np.square(part).sum((1, 2)) for part in (result.aleatoric, result.epistemic)]
+
+    plain, blurred, unseen = map(
+        variances, (Image.Image.copy, lambda i: i.filter(GaussianBlur(1.5)), ImageOps.invert)
+    )
+    assert np.median(blurred[0] / plain[0]) > 1
+    assert auroc(blurred[1] / blurred[0], unseen[1] / unseen[0]) > 0.95
+
+
+def test_leverage_is_the_features_over_the_images_as_in_a_linear_model():
+    features = torch.from_numpy(np.random.default_rng(0).normal(size=(4_500, 20))).float()
+    for images in (1_000, 4_000):
+        novelty = fit_feature_novelty(features[:images], unseen := features[4_000:])
+        leverage = novelty.leverage * novelty(unseen)[0].square().mean()
+        assert 0.7 < leverage / (20 / images) < 1
 
 
 def test_pictures_of_no_one_are_deferred(pose):
