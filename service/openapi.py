@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
 from demur.inputs.base import array_schema, object_schema
+from demur.inputs.image import IMAGE
 from demur.model import Model
 from demur.predictions import PredictReply
 from demur.service.jobs import Parameters
@@ -68,9 +69,7 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
         example = {"instances": [model.manifest.input.example_instance()]}
         request = {"schema": _request(model), "example": example}
         paths[predict_path(name)] = _operation(model, "predict", request, PredictReply)
-        for media_type in model.manifest.input.media_types:
-            file = {"schema": {"type": "string", "format": "binary"}}
-            paths[predict_path(name)]["post"]["requestBody"]["content"][media_type] = file
+        paths[predict_path(name)]["post"]["requestBody"]["content"] |= _uploads(model)
         if name == service.registry.default:
             paths["/predict"] = paths[predict_path(name)]
         tensors = {"schema": _reference(InferRequest), "example": _infer_example(model)}
@@ -78,6 +77,17 @@ def describe_api(app: FastAPI, service: Service, with_models: bool) -> Schema:
         document["paths"][infer_path(name)] = infer
     document["paths"] = paths | document["paths"]
     return document
+
+
+def _uploads(model: Model) -> Schema:
+    """The bodies other than JSON that a model takes."""
+    model_input, file = model.manifest.input, {"type": "string", "format": "binary"}
+    if not model_input.media_types:
+        return {}
+    fields = {name: {"type": "string", "default": ""} for name in model_input.column_names()}
+    form = {"type": "object", "properties": fields | {IMAGE: file}, "required": [IMAGE]}
+    bodies = dict.fromkeys(model_input.media_types, file) | {"multipart/form-data": form}
+    return {media_type: {"schema": schema} for media_type, schema in bodies.items()}
 
 
 def _response(description: str, kind: type) -> Schema:

@@ -178,6 +178,8 @@ def test_the_documented_examples_and_the_load_test_work(server, pictures):
         if path.endswith((":predict", "/infer")):
             example = operations["post"]["requestBody"]["content"]["application/json"]["example"]
             assert call(server, path, example).status == 200
+    bodies = call(server, "/openapi.json").json()["paths"][POSE]["post"]["requestBody"]["content"]
+    assert bodies["multipart/form-data"]["schema"]["properties"].keys() == {"image", "box"}
     load = "--seconds", 0.2, "--concurrency", 2, "--json", "--max-p99", 60_000
     done = run_demur("bench", f"{server.url}{POSE}", "--data", pictures / "new-people.json", *load)
     assert done.returncode == 0, done.stderr
