@@ -84,7 +84,8 @@ def _uploads(model: Model) -> Schema:
     model_input, file = model.manifest.input, {"type": "string", "format": "binary"}
     if not model_input.media_types:
         return {}
-    fields = {name: {"type": "string", "default": ""} for name in model_input.column_names()}
+    names = model_input.instance_schema()["properties"]
+    fields = {name: {"type": "string", "default": ""} for name in names}
     form = {"type": "object", "properties": fields | {IMAGE: file}, "required": [IMAGE]}
     bodies = dict.fromkeys(model_input.media_types, file) | {"multipart/form-data": form}
     return {media_type: {"schema": schema} for media_type, schema in bodies.items()}
