@@ -3,15 +3,20 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 LOWEST_PIP := $(PIP:.venv/%=.venv-lowest/%) --no-compile
 
-.PHONY: demo test lint reference gpu-check test-lowest
+.PHONY: demo test test-slow lint reference gpu-check test-lowest
 
 demo: .venv/.train
 	$(BIN)/demur demo
 
 # The tests start hundreds of processes, which should not each compile the source.
 # Many wait for a server or a timeout, so a third worker keeps two cores busy.
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+
 test: lint .venv-clients/.installed
-	PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=3 --dist=loadfile --no-loadscope-reorder
+	$(PYTEST)
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

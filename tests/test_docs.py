@@ -85,6 +85,7 @@ def test_a_block_says_what_it_holds(label, code):
         json.loads(code)
 
 
+@pytest.mark.slow
 def test_the_demo_shows_accepted_and_deferred_answers_and_exits(demo):
     _, printed, _ = demo
     verdicts = [line.split()[1] for line in printed.splitlines() if '"defer"' in line]
@@ -92,6 +93,7 @@ def test_the_demo_shows_accepted_and_deferred_answers_and_exits(demo):
     assert "curl http://127.0.0.1:" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_an_example_runs(demo, language, code, tmp_path, request):
     place, _, url = demo

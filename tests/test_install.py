@@ -6,6 +6,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from demur.local_server import local_server
 from tests.environments import link_dependencies
 from tests.helpers import ORDINARY, ROOT, assert_one_line_failure, call
@@ -13,6 +15,7 @@ from tests.helpers import ORDINARY, ROOT, assert_one_line_failure, call
 SOURCES = ("src", "models", "service", "training")
 
 
+@pytest.mark.slow
 def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_path):
     def run(*command, cwd=tmp_path, check=True):
         done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
@@ -71,7 +74,7 @@ def test_the_wheel_serves_without_torch_and_trains_with_its_extra(folder, tmp_pa
     # The pip that comes with Python 3.11 takes this form only with a host.
     install(f"demur[train] @ git+file://localhost{clone}")
     run(demur, "evaluate", "new.onnx", folder / "braking.csv", "--report", "report.html")
-    assert "Choose a threshold" in (tmp_path / "report.html").read_text()
+    assert "Choose a policy" in (tmp_path / "report.html").read_text()
 
     (metadata,) = site.glob("onnxruntime*.dist-info")
     other = "onnxruntime" if "gpu" in metadata.name else "onnxruntime_gpu"

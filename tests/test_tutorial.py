@@ -9,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import demur
 from demur.local_server import local_server
 from tests.helpers import ROOT, call, claim, decide
@@ -30,6 +32,7 @@ def wait_until_served(server, file):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     assert INSTALL[1].startswith("pip install")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -78,6 +78,7 @@ def build(target, root):
 
 
 @pytest.mark.parametrize("target", os.environ.get("IMAGE_TARGETS", "cpu").split())
+@pytest.mark.slow
 def test_an_images_steps_install_and_start_it(folder, postgres, tmp_path, target):
     image = build(target, root := tmp_path / "image")
     assert image.user == "10001:10001"

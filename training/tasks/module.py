@@ -200,6 +200,9 @@ class ModuleTask(TensorTask):
         """A wrapped module's errors must be those that it makes on live rows."""
         return self.batch(rows) if self.wraps else super().augmented(rows, rng, epoch)
 
+    def familiar(self, rows: Indices, rng: np.random.Generator) -> tuple[Inputs, Floats]:
+        return self.batch(rows) if self.wraps else super().familiar(rows, rng)
+
     def summary(self) -> str:
         return super().summary() + self._warning
 

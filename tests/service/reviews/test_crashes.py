@@ -9,6 +9,8 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from demur.service.reviews.store import Store
 from tests.helpers import (
     ORDINARY,
@@ -27,6 +29,7 @@ from tests.service.raw import wait_until
 KILLS = 20
 
 
+@pytest.mark.slow
 def test_sigkill_under_load_loses_no_review_or_decision(folder, database):
     model, rng, stop = folder / "plane.onnx", random.Random(0), threading.Event()
     starting = threading.Event()

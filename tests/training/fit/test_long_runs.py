@@ -74,6 +74,7 @@ def test_a_resumed_table_ends_where_an_unbroken_one_does(tmp_path, capsys):
     assert resumed.version == demur.train(plane(500), epochs=6, quiet=True).version
 
 
+@pytest.mark.slow
 def test_torchrun_stops_on_sigterm_and_resumes_within_its_budget(tmp_path):
     plane(1_000).write_csv(tmp_path / "data.csv")
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
