@@ -22,6 +22,8 @@ from demur.runtime.routing import measure_crossover
 from demur.runtime.threads import in_parallel
 
 SLICE_BYTES = 1 << 20
+# An image model's weights do not fit the cache either, so this many slices share one read of them.
+SHARING = 8
 HEAD_PREFIX = "head_"
 
 
@@ -127,8 +129,10 @@ class Runner:
             filler = self._run(self._example(), names)
             return [a.take([], self._batch_axes[n]) for n, a in zip(names, filler, strict=True)]
 
+        shared = min(SHARING, SHARING * SLICE_BYTES // self.manifest.bytes_per_instance)
+
         def run_part(part: range) -> list[list[Singles]]:
-            slices = _split(part, math.ceil(len(part) / step))
+            slices = _split(part, math.ceil(len(part) / max(step, shared)))
             return [self._run(_rows(inputs, each), names) for each in slices]
 
         threads = min(cpu_limit(), math.ceil(rows / step))
