@@ -80,9 +80,8 @@ class Evidence(nn.Module):
         excess = (novelty[:, None] - 1).relu()
         variance = by_member.mean(0) + excess * excess * self.novelty_gain
         if self.leverage:
-            variance = variance + self.leverage * (novelty * novelty)[:, None] * mean_variance(
-                noise
-            )
+            share = self.leverage * (novelty * novelty)[:, None]
+            variance = variance + share * mean_variance(noise)
         if dims == 1:
             return variance[..., None, None]
         return noise * (variance / mean_variance(noise))[..., None, None]

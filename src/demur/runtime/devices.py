@@ -48,8 +48,7 @@ def version() -> tuple[int, ...]:
 
 
 def cpu_session(graph: bytes, threads: int = 1) -> Session:
-    options = _options()
-    options.intra_op_num_threads = threads
+    options = _options(threads)
     # Between runs, its threads would go on spinning on cores that requests need.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return _session(graph, options, "CPUExecutionProvider")
@@ -103,10 +102,10 @@ def _session(graph: bytes, options: Any, provider: object) -> Session:
     return onnxruntime().InferenceSession(graph, options, providers=[provider], enable_fallback=0)
 
 
-def _options() -> Any:
+def _options(threads: int = 1) -> Any:
     options = onnxruntime().SessionOptions()
-    # The runner gives each core a slice of the batch, which beats splitting small operators.
-    options.intra_op_num_threads = 1
+    # Usually one: giving each core a slice of the batch beats splitting small operators.
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
     # A graph may name files that hold its weights. Under this folder, there are none.
     options.add_session_config_entry(
